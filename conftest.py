@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import roundonce as ro
+
+pytest.register_assert_rewrite("support")
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=600)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def backend(request):
+    with ro.use(backend=request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _names_that_examples_take_for_granted(doctest_namespace):
+    doctest_namespace.update(np=np, ro=ro)

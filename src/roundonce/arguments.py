@@ -1,0 +1,52 @@
+"""Checks of the plain Python arguments: counts, shapes and axes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+Ints: TypeAlias = int | Sequence[int]
+
+_LARGEST_COUNT = 2**63 - 1
+
+
+def as_int(value: Any, name: str) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+
+
+def as_count(value: Any, name: str) -> int:
+    count = as_int(value, name)
+    if not 0 <= count <= _LARGEST_COUNT:
+        raise ValueError(f"{name} must be between 0 and 2**63 - 1, not {count}")
+    return count
+
+
+def _entries(value: Any) -> Any:
+    is_sequence = isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) == 1
+    return value if is_sequence else (value,)
+
+
+def as_shape(value: Any, name: str) -> Shape:
+    return tuple([as_count(entry, f"each entry of {name}") for entry in _entries(value)])
+
+
+def as_axis(value: Any, ndim: int) -> int:
+    axis = as_int(value, "axis")
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis {axis} is out of range for an array with {ndim} dimensions")
+    return axis % ndim
+
+
+def as_axes(value: Any, ndim: int) -> Shape:
+    """Return the axes named, sorted and non-negative. None names them all."""
+    if value is None:
+        return tuple(range(ndim))
+    axes = sorted([as_axis(entry, ndim) for entry in _entries(value)])
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis {value} names an axis twice")
+    return tuple(axes)

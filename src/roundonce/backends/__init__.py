@@ -1,0 +1,1 @@
+"""Back ends know views and plans, and no operator or framework."""

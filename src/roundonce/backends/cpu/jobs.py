@@ -1,0 +1,206 @@
+"""The records that Python hands to kernels. Every `int` is one 64-bit word: a count, a flag or an address.
+
+A field that is a record or a table holds its distance, in words, from the start of the record it is in.
+"""
+
+from array import array
+from typing import Any, NamedTuple
+
+# The sizes of a worker's buffers, which bound what a job may ask for at once.
+LANES = 2048  # sums held side by side
+BLOCK = 512  # rows or terms listed
+STRIP = 4096  # consecutive terms that are folded into one sum
+SCRATCH_BYTES = 256 * 1024
+
+
+class Axes(list[int]):
+    """A strided layout as words: the number of axes, then each one's extent and stride, fastest first."""
+
+
+class Launch(NamedTuple):
+    kernel: int
+    job: int
+    phase: int
+    tasks: int
+    grain: int  # tasks claimed at a time
+    workers: int
+    scratch: int
+    next_task: int = 0
+    next_worker: int = 0
+
+
+class Flat(NamedTuple):
+    """An array that is read or written by position in C order, as 8-byte values."""
+
+    address: int
+    axes: Axes
+    mover: int
+
+
+class Strips(NamedTuple):
+    """An array as planes of rows, where each row is a strip of elements `step` bytes apart."""
+
+    address: int
+    planes: Axes
+    rows: Axes
+    step: int
+
+
+class KeyList(NamedTuple):
+    address: int
+    size: int  # of a key, in bytes
+    length: int
+
+
+class Grid(NamedTuple):
+    """How work is cut into tasks: one for each plane, chunk of rows and tile of columns."""
+
+    width: int
+    tile: int
+    tiles: int
+    chunks: int
+    tasks: int
+
+
+class MoveJob(NamedTuple):
+    mover: int
+    target: Strips
+    source: Strips
+    grid: Grid
+    rows: int  # that the chunks share out
+    keys: KeyList
+
+
+class Addend(NamedTuple):
+    """An array whose elements are terms of sums."""
+
+    strips: Strips
+    adder: int  # 0 if there is no such array
+    loader: int  # to float64, or to int64 for `is_int64`
+    is_int64: int
+
+
+class Rounding(NamedTuple):
+    precision: int
+    min_exponent: int
+    lowest_exponent: int  # of the fixed-point accumulator's last bit
+    limbs: int  # of 32 bits each, in that accumulator
+    may_overflow: int  # whether finite terms can overflow float64
+
+
+class SumJob(NamedTuple):
+    source: Addend  # its rows are the terms
+    base: Addend
+    weights: Flat
+    out: Strips
+    storer: int
+    grid: Grid
+    terms: int
+    pairs: KeyList  # each term's row and position, sorted by row
+    row_terms: int  # if there are no pairs: the terms in every row
+    run: int  # if not 0, a row has one sum, over runs of this many elements that are cut into strips
+    block: int  # terms in one float64 sum
+    divisor: int  # 0 stands for each row's number of terms
+    is_integer: int
+    tries_float64: int
+    rounding: Rounding
+    partials: int = 0  # where rows that span chunks keep their pieces; 0 keeps rows whole
+    tier_counts: int = 0
+
+
+class TableJob(NamedTuple):
+    source: Flat
+    base: Flat
+    out: Flat
+    keys: KeyList
+    width: int
+    cells: int
+    tables: int
+    table_count: int
+    chunks: int
+    is_integer: int
+    rounded: int = 0  # set by the kernel
+
+
+class IndexColumn(NamedTuple):
+    values: Flat
+    extent: int
+    wraps: int
+
+
+class LocateJob(NamedTuple):
+    keys: KeyList
+    chunks: int
+    skip: int
+    column_count: int
+    columns: tuple[IndexColumn, ...]
+    bound: int = 0  # set by the kernel, as is `failed`
+    failed: int = 0
+
+
+class MaskJob(NamedTuple):
+    mask: Flat
+    length: int
+    chunks: int
+    counts: int
+    positions: int
+
+
+class SortJob(NamedTuple):
+    """One pass of a radix sort, by the `bits` bits from `shift` up."""
+
+    source: KeyList  # keys on the first pass, and pairs after it
+    pairs: int
+    shift: int
+    bits: int
+    chunks: int
+    counts: int
+    length: int = 0  # set by the kernel: the keys that name a row
+
+
+class RunsJob(NamedTuple):
+    pairs: KeyList
+    keys: int
+    distinct: int
+    length: int = 0  # set by the kernel: the distinct rows
+
+
+class ProbeJob(NamedTuple):
+    number: int  # to which 1 is added in float64
+    total: int = 0  # set by the kernel, as is `rounded`
+    rounded: int = 0
+
+
+def _flatten(record: tuple[Any, ...], words: list[int]) -> None:
+    start = len(words)
+    words += record
+    for place, field in enumerate(record, start):
+        if not isinstance(field, int):
+            words[place] = len(words) - start
+            if isinstance(field, list):
+                words += field
+            else:
+                _flatten(field, words)
+
+
+def pack(job: tuple[Any, ...]) -> "array[int]":
+    words: list[int] = []
+    _flatten(job, words)
+    return array("q", words)
+
+
+NO_AXES = Axes([1, 1, 0])
+NO_KEYS = KeyList(0, 0, 0)
+NO_FLAT = Flat(0, NO_AXES, 0)
+NO_ADDEND = Addend(Strips(0, NO_AXES, NO_AXES, 0), 0, 0, 0)
+
+# The phases of the kernels that have several.
+COPY_ROWS, GATHER_ROWS, OVERWRITE_ROWS = range(3)
+SUM_CHUNKS, JOIN_CHUNKS = range(2)
+FILL_TABLES, MERGE_TABLES, WRITE_TABLE = range(3)
+COUNT, ALLOT, PLACE = range(3)
+RANK_KEYS, KEEP_LAST = range(2)
+
+# A partial sum is three arrays of floats this far apart: not a multiple of a page, to spare the cache.
+PAIR_PITCH = LANES + 24
+PARTIAL_WORDS = 3 * PAIR_PITCH

@@ -1,0 +1,91 @@
+"""A batch is some whole rows of a sum job, or a piece of one long row, within one tile of columns."""
+
+from typing import Annotated
+
+from roundonce.backends.cpu.jobs import BLOCK, LANES, PARTIAL_WORDS, STRIP, SumJob
+from roundonce.backends.cpu.kernels.compiler import helper
+from roundonce.backends.cpu.kernels.records import Floats, Ints, Scratch
+from roundonce.backends.cpu.kernels.tier1 import AHEAD
+from roundonce.backends.cpu.kernels.tier3 import MOST_LIMBS
+from roundonce.backends.cpu.kernels.walking import get_key, list_addresses, move_listed, to_addresses
+
+REDONE_LANES = 32  # that tier 3 works on side by side
+
+
+class Batch(Scratch):
+    # Where the tile begins, in row 0 of each array.
+    source: int
+    base: int
+    out: int
+    width: int
+    rows: int
+    settled: Annotated[Ints, 3]  # by each tier
+    numbers: Annotated[Ints, BLOCK]  # of the rows, in the result
+    bounds: Annotated[Ints, BLOCK + 1]  # each row's first term, and the end of the last
+
+    # One block of terms, as an adder takes it.
+    terms: Annotated[Ints, BLOCK + AHEAD]
+    extras: Annotated[Ints, BLOCK]  # weights, or the lengths of strips
+    starts: Annotated[Ints, BLOCK + 1]
+    spare: Annotated[Ints, 2 * BLOCK]
+
+    sums: Annotated[Floats, LANES]
+    state: Annotated[Floats, PARTIAL_WORDS]
+    strip_state: Annotated[Floats, PARTIAL_WORDS]
+    values: Annotated[Floats, STRIP]
+    limbs: Annotated[Ints, REDONE_LANES * MOST_LIMBS]
+    not_finite: Annotated[Floats, REDONE_LANES]
+
+
+@helper
+def row_of(job: SumJob, term: int) -> int:
+    if job.row_terms:
+        return term // job.row_terms
+    return get_key(job.pairs.address, job.pairs.size, 2 * term)
+
+
+@helper
+def first_term(job: SumJob, row: int, low: int) -> int:
+    """Return the first term from `low` on that belongs to `row` or a later one."""
+    if job.row_terms:
+        return row * job.row_terms
+    high, leap = low, 1
+    while high < job.terms and row_of(job, high) < row:
+        low, high, leap = high + 1, min(high + leap, job.terms), 2 * leap
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if row_of(job, middle) < row else (low, middle)
+    return low
+
+
+@helper
+def divisor_of(job: SumJob, batch: Batch, row: int) -> int:
+    return job.divisor if job.divisor else batch.bounds[row + 1] - batch.bounds[row]
+
+
+@helper
+def list_terms(job: SumJob, batch: Batch, first: int, stop: int) -> None:
+    count, listed = stop - first, min(stop + AHEAD, job.terms) - first
+    if job.row_terms:
+        list_addresses(batch.terms, batch.source, job.source.strips.rows, first, listed)
+    else:
+        for i in range(listed):
+            batch.terms[i] = get_key(job.pairs.address, job.pairs.size, 2 * (first + i) + 1)
+        if job.weights.address:
+            to_addresses(batch.spare, batch.terms, job.weights.address, job.weights.axes, count)
+            move_listed(job.weights.mover, batch.extras, batch.spare, count, batch.spare + BLOCK, True)
+        to_addresses(batch.terms, batch.terms, batch.source, job.source.strips.rows, listed)
+    if job.run:
+        strips = (job.run + STRIP - 1) // STRIP
+        for i in range(count):
+            batch.extras[i] = job.run if strips == 1 else min(STRIP, job.run - (first + i) % strips * STRIP)
+    for row in range(batch.rows + 1):
+        batch.starts[row] = min(max(batch.bounds[row] - first, 0), count)
+
+
+@helper
+def list_base(job: SumJob, batch: Batch) -> None:
+    """List each row's old value as its one term."""
+    to_addresses(batch.terms, batch.numbers, batch.base, job.base.strips.rows, batch.rows)
+    for row in range(batch.rows + 1):
+        batch.starts[row] = row

@@ -1,0 +1,72 @@
+"""The floating-point unit's mode, and its flag that says whether any operation has rounded.
+
+LLVM does not know that arithmetic sets the flag, but it moves no load or store across these instructions.
+So arithmetic is covered if its operands are loaded after `clear_rounded` and its result is stored before
+`has_rounded`.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from roundonce.backends.cpu import target
+from roundonce.backends.cpu.kernels.lanes import I32, I64, Lanes, builder, constant, traced
+
+_X86_DEFAULT_MODE = 0x1F80  # to nearest, subnormals kept, no traps, all flags clear
+_X86_INEXACT = 0x20
+_ARM_INEXACT = 0x10
+
+
+def _assembly(text: str, constraints: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder().asm(signature, text, f"{constraints},~{{memory}}", arguments, side_effect=True)
+
+
+def _stack_word() -> Any:
+    with builder().goto_entry_block():
+        return builder().alloca(I32)
+
+
+def _read(arm_register: str) -> Lanes:
+    if not target.IS_X86:
+        return Lanes(_assembly(f"mrs $0, {arm_register}", "=r", I64))
+    slot = _stack_word()
+    _assembly("stmxcsr ($0)", "r", ir.VoidType(), slot)
+    return Lanes(builder().load(slot)).to("zext", I64)
+
+
+def _write(arm_register: str, value: Lanes) -> None:
+    if not target.IS_X86:
+        _assembly(f"msr {arm_register}, $0", "r", ir.VoidType(), value.value)
+        return
+    slot = _stack_word()
+    builder().store(value.to("trunc", I32).value, slot)
+    _assembly("ldmxcsr ($0)", "r", ir.VoidType(), slot)
+
+
+def _default() -> Lanes:
+    return constant(_X86_DEFAULT_MODE if target.IS_X86 else 0, I64)
+
+
+@traced
+def enter_default_mode() -> Lanes:
+    """Return the mode and the flags from before, which x86 keeps in one register and Arm in two."""
+    saved = _read("fpcr") | _read("fpsr") << 32
+    _write("fpcr", _default())
+    return saved
+
+
+@traced
+def restore_mode(saved: Lanes) -> None:
+    _write("fpsr", saved >> 32)
+    _write("fpcr", saved & 0xFFFF_FFFF)
+
+
+@traced
+def clear_rounded() -> None:
+    _write("fpsr", _default())
+
+
+@traced
+def has_rounded() -> Lanes:
+    return (_read("fpsr") & (_X86_INEXACT if target.IS_X86 else _ARM_INEXACT)).differs(0)

@@ -1,0 +1,102 @@
+"""Single machine operations that Numba has no word for."""
+
+from llvmlite import ir
+
+from roundonce.backends.cpu.kernels.lanes import (
+    F64,
+    I8,
+    I32,
+    I64,
+    Lanes,
+    builder,
+    llvm_call,
+    pointer,
+    traced,
+)
+
+
+@traced
+def ints(address: Lanes) -> Lanes:
+    return Lanes(pointer(address, I64))
+
+
+@traced
+def floats(address: Lanes) -> Lanes:
+    return Lanes(pointer(address, F64))
+
+
+@traced
+def address_of(value: Lanes) -> Lanes:
+    return value if value.element == I64 else value.to("ptrtoint", I64)
+
+
+@traced
+def on_stack(word: Lanes) -> Lanes:
+    """Return a pointer to a copy of a word."""
+    with builder().goto_entry_block():
+        slot = builder().alloca(I64)
+    builder().store(word.value, slot)
+    return Lanes(slot)
+
+
+@traced
+def call(kernel: Lanes, *arguments: Lanes) -> None:
+    """Call another kernel, by its address."""
+    words = [
+        each.to("zext", I64) if each.element == ir.IntType(1) else address_of(each) for each in arguments
+    ]
+    signature = ir.FunctionType(ir.VoidType(), [I64] * len(words))
+    builder().call(pointer(kernel, signature), [word.value for word in words])
+
+
+@traced
+def prefetch(address: Lanes) -> None:
+    """Start fetching a cache line. Any address will do: this never faults."""
+    llvm_call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), I32(0), I32(3), I32(1))
+
+
+@traced
+def atomic_add(address: Lanes, amount: Lanes) -> Lanes:
+    """Return the value from before."""
+    return Lanes(builder().atomic_rmw("add", pointer(address, I64), amount.value, "monotonic"))
+
+
+@traced
+def atomic_max(address: Lanes, value: Lanes) -> None:
+    builder().atomic_rmw("max", pointer(address, I64), value.value, "monotonic")
+
+
+@traced
+def load_int32(address: Lanes) -> Lanes:
+    return Lanes(builder().load(pointer(address, I32))).to("sext", I64)
+
+
+@traced
+def store_int32(address: Lanes, value: Lanes) -> None:
+    builder().store(value.to("trunc", I32).value, pointer(address, I32))
+
+
+@traced
+def wrapping_add(a: Lanes, b: Lanes) -> Lanes:
+    """Numba's own `+` is undefined when it overflows."""
+    return a + b
+
+
+@traced
+def bits_of(value: Lanes) -> Lanes:
+    return value.to("bitcast", I64)
+
+
+@traced
+def from_bits(bits: Lanes) -> Lanes:
+    return bits.to("bitcast", F64)
+
+
+@traced
+def fused_multiply_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    return Lanes(llvm_call("llvm.fma.f64", F64, a.value, b.value, c.value))
+
+
+@traced
+def bit_length(value: Lanes) -> Lanes:
+    return value.like(64) - Lanes(builder().ctlz(value.value, ir.IntType(1)(0)))

@@ -1,0 +1,107 @@
+"""Reduce and scatter: cutting a job's terms into chunks for threads, and each chunk into batches."""
+
+from roundonce.backends.cpu.jobs import BLOCK, LANES, PAIR_PITCH, PARTIAL_WORDS, SUM_CHUNKS, SumJob
+from roundonce.backends.cpu.kernels import tier2
+from roundonce.backends.cpu.kernels.batches import Batch, first_term, row_of
+from roundonce.backends.cpu.kernels.compiler import helper
+from roundonce.backends.cpu.kernels.machine import atomic_add, floats, ints
+from roundonce.backends.cpu.kernels.records import Floats
+from roundonce.backends.cpu.kernels.tiers import accumulate, finish, finish_in_float64, merge_piece
+from roundonce.backends.cpu.kernels.walking import chunk_of, share, start_of, width_of
+
+
+@helper
+def _begin_batch(job: SumJob, batch: Batch, term: int, lowest_start: int) -> None:
+    """Make a batch of the row that `term` belongs to."""
+    row = row_of(job, term)
+    batch.rows, batch.numbers[0] = 1, row
+    batch.bounds[0], batch.bounds[1] = first_term(job, row, lowest_start), first_term(job, row + 1, term)
+
+
+@helper
+def _grow_batch(job: SumJob, batch: Batch, stop: int) -> None:
+    """Add the rows that follow, while they fit."""
+    rows, most = batch.rows, min(BLOCK, LANES // batch.width)
+    stop = min(stop, batch.bounds[0] + job.block)
+    while rows < most and batch.bounds[rows] < stop:
+        row = row_of(job, batch.bounds[rows])
+        end = first_term(job, row + 1, batch.bounds[rows])
+        if end > stop:
+            break
+        batch.numbers[rows], batch.bounds[rows + 1] = row, end
+        rows += 1
+    batch.rows = rows
+
+
+@helper
+def _chunk_start(job: SumJob, batch: Batch, chunk: int) -> int:
+    """Chunks are even, except that only a long row may span several."""
+    term = share(job.terms, job.grid.chunks, chunk)
+    if term == 0 or term == job.terms:
+        return term
+    _begin_batch(job, batch, term, 0)
+    return term if job.partials and batch.bounds[1] - batch.bounds[0] > job.block else batch.bounds[0]
+
+
+@helper
+def _piece(job: SumJob, task: int, begins_row: bool) -> Floats:
+    """A task may end one long row, and begin another."""
+    piece: Floats = floats(job.partials) + (2 * task + begins_row) * PARTIAL_WORDS
+    return piece
+
+
+@helper
+def _sum_chunk(job: SumJob, task: int, batch: Batch, start: int, stop: int) -> None:
+    term = start
+    while term < stop:
+        _begin_batch(job, batch, term, 0 if term == start else term)
+        first, end = batch.bounds[0], batch.bounds[1]
+        is_long = end - first > job.block
+        if not is_long:
+            _grow_batch(job, batch, stop)
+            end = batch.bounds[batch.rows]
+        if is_long or not finish_in_float64(job, batch):
+            accumulate(job, batch, term, min(end, stop), is_long and job.tries_float64 != 0)
+            if term == first and end <= stop:
+                finish(job, batch)
+            else:
+                piece = ints(_piece(job, task, term == first))
+                for part in range(0, PARTIAL_WORDS, PAIR_PITCH):
+                    for lane in range(part, part + batch.width):
+                        piece[lane] = ints(batch.state)[lane]
+        term = end
+
+
+@helper
+def _join_pieces(job: SumJob, task: int, batch: Batch, start: int, stop: int) -> None:
+    """Finish the long row, if any, that this task's chunk began and could not end."""
+    if start == stop:
+        return
+    _begin_batch(job, batch, stop - 1, 0)
+    if batch.bounds[0] < start or batch.bounds[1] <= stop:
+        return
+    tier2.clear(batch.state, batch.width)
+    merge_piece(job, batch, _piece(job, task, True))
+    for chunk in range(chunk_of(job.grid, task) + 1, job.grid.chunks):
+        task += job.grid.tiles
+        if share(job.terms, job.grid.chunks, chunk) < batch.bounds[1]:
+            merge_piece(job, batch, _piece(job, task, False))
+    finish(job, batch)
+
+
+def sum_rows(job: SumJob, phase: int, task: int, batch: Batch) -> None:
+    batch.source = start_of(job.source.strips, job.grid, task)
+    batch.base = start_of(job.base.strips, job.grid, task)
+    batch.out = start_of(job.out, job.grid, task)
+    batch.width = width_of(job.grid, task)
+    for tier in range(3):
+        batch.settled[tier] = 0
+    chunk = chunk_of(job.grid, task)
+    start, stop = _chunk_start(job, batch, chunk), _chunk_start(job, batch, chunk + 1)
+    if phase == SUM_CHUNKS:
+        _sum_chunk(job, task, batch, start, stop)
+    else:
+        _join_pieces(job, task, batch, start, stop)
+    for tier in range(3):
+        if batch.settled[tier]:
+            atomic_add(job.tier_counts + 8 * tier, batch.settled[tier])

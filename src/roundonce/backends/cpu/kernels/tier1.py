@@ -1,0 +1,124 @@
+"""Tier 1: plain sums in float64 or int64 vectors. The caller asks the processor whether any of it rounded.
+
+Every adder takes the same arguments. Row `r` has the terms from `starts[r]` up to `starts[r + 1]`; a term
+is a strip of elements `step` bytes apart, at the address in `terms`. The list goes on for `AHEAD` entries
+more, which are only prefetched.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from roundonce.backends.cpu.kernels.compiler import helper
+from roundonce.backends.cpu.kernels.formats import element_type, to_term
+from roundonce.backends.cpu.kernels.lanes import F64, I64, Lanes, constant, load, store, traced
+from roundonce.backends.cpu.kernels.machine import prefetch
+from roundonce.backends.cpu.kernels.records import Ints
+from roundonce.dtypes import DType
+
+WIDE, NARROW = 32, 8  # lanes
+AHEAD = 8  # also the terms that are read side by side
+
+
+def _reader(source: DType, accumulator: DType) -> Callable[..., Lanes]:
+    def read(address: Lanes, count: int, step: Lanes | None = None) -> Lanes:
+        return to_term(load(address, element_type(source), count, step), source, accumulator)
+
+    return read
+
+
+def _prefetch_all(address: Lanes, size: int) -> None:
+    for line in range(0, size, 64):
+        prefetch(address + line)
+
+
+def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bool, is_weighted: bool) -> Any:
+    """Build a helper that adds some terms to as many whole vectors of columns as fit."""
+    element, read = F64 if accumulator.is_float else I64, _reader(source, accumulator)
+    zeros = traced(lambda: constant(0, element, lanes))
+    resume = traced(lambda sums: load(sums, element, lanes))
+    save = traced(lambda sums, totals: store(sums, totals))
+    fetch = traced(lambda address: _prefetch_all(address, lanes * source.size))
+
+    @traced
+    def plus(totals: Lanes, address: Lanes, step: Lanes, weight: Lanes) -> Lanes:
+        values = read(address, lanes, None if is_gapless else step)
+        return totals + (values * load(weight, F64, 1) if is_weighted else values)
+
+    @helper
+    def add_columns(
+        sums: Ints, terms: Ints, weights: Ints, count: int, column: int, width: int, step: int, is_first: bool
+    ) -> int:
+        while column + lanes <= width:
+            totals = zeros() if is_first else resume(sums + column)
+            for term in range(count):
+                fetch(terms[term + AHEAD] + column * step)
+                totals = plus(totals, terms[term] + column * step, step, weights + term)
+            save(sums + column, totals)
+            column += lanes
+        return column
+
+    return add_columns
+
+
+def rows_adder(source: DType, accumulator: DType, is_weighted: bool = False) -> Callable[..., None]:
+    """Each row has `width` sums, one for each column of its terms."""
+    size = source.size
+    wide, narrow, spaced, single = (
+        _columns_adder(source, accumulator, lanes, is_gapless, is_weighted)
+        for lanes, is_gapless in [(WIDE, True), (NARROW, True), (NARROW, False), (1, True)]
+    )
+
+    def add_rows(
+        sums: Ints, terms: Ints, weights: Ints, starts: Ints, rows: int, width: int, step: int, resumes: int
+    ) -> None:
+        for row in range(rows):
+            for first in range(starts[row], starts[row + 1], AHEAD):
+                group = (
+                    sums + row * width,
+                    terms + first,
+                    weights + first,
+                    min(AHEAD, starts[row + 1] - first),
+                )
+                is_first = first == starts[row] and not resumes
+                if step == size:
+                    column = narrow(*group, wide(*group, 0, width, size, is_first), width, size, is_first)
+                else:
+                    column = spaced(*group, 0, width, step, is_first)
+                single(*group, column, width, step, is_first)
+
+    return add_rows
+
+
+def weighted_rows_adder(source: DType, accumulator: DType) -> Callable[..., None]:
+    return rows_adder(source, accumulator, is_weighted=True)
+
+
+def strips_adder(source: DType, accumulator: DType) -> Callable[..., None]:
+    """Each row has one sum, of all the elements of its terms."""
+    size, element, read = source.size, F64 if accumulator.is_float else I64, _reader(source, accumulator)
+    wide_zeros, narrow_zeros, zero = (
+        traced(lambda lanes=lanes: constant(0, element, lanes)) for lanes in (WIDE, NARROW, 1)
+    )
+    plus = traced(lambda totals, address: totals + read(address, totals.count))
+    plus_spaced = traced(lambda totals, address, step: totals + read(address, NARROW, step))
+    save = traced(lambda to, wide, narrow, single: store(to, wide.total() + narrow.total() + single))
+    fetch = traced(lambda address: _prefetch_all(address + 2048, WIDE * size))
+
+    def add_strips(
+        sums: Ints, terms: Ints, lengths: Ints, starts: Ints, rows: int, width: int, step: int, resumes: int
+    ) -> None:
+        for row in range(rows):
+            wide, narrow, single = wide_zeros(), narrow_zeros(), zero()
+            for term in range(starts[row], starts[row + 1]):
+                at, left = terms[term], lengths[term]
+                while step == size and left >= WIDE:
+                    fetch(at)
+                    wide, at, left = plus(wide, at), at + WIDE * size, left - WIDE
+                while left >= NARROW:
+                    narrow = plus(narrow, at) if step == size else plus_spaced(narrow, at, step)
+                    at, left = at + NARROW * step, left - NARROW
+                for i in range(left):
+                    single = plus(single, at + i * step)
+            save(sums + row, wide, narrow, single)
+
+    return add_strips

@@ -1,0 +1,27 @@
+"""What every thread of a team runs."""
+
+from roundonce.backends.cpu.jobs import SCRATCH_BYTES, Launch, ProbeJob
+from roundonce.backends.cpu.kernels import fpu
+from roundonce.backends.cpu.kernels.machine import atomic_add, call
+from roundonce.backends.cpu.kernels.records import field_address
+
+
+def work(launch: Launch) -> None:
+    """Claim tasks until none is left."""
+    worker = atomic_add(field_address(launch, "next_worker"), 1)
+    if worker >= launch.workers:
+        return
+    saved = fpu.enter_default_mode()
+    while True:
+        first = atomic_add(field_address(launch, "next_task"), launch.grain)
+        if first >= launch.tasks:
+            break
+        for task in range(first, min(first + launch.grain, launch.tasks)):
+            call(launch.kernel, launch.job, launch.phase, task, launch.scratch + worker * SCRATCH_BYTES)
+    fpu.restore_mode(saved)
+
+
+def probe_inexact_flag(job: ProbeJob, phase: int, task: int, scratch: int) -> None:
+    fpu.clear_rounded()
+    job.total = int(float(job.total + job.number) + 1.0)
+    job.rounded = fpu.has_rounded()

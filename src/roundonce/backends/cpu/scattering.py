@@ -1,0 +1,108 @@
+"""The scatter primitive: narrow rows add into a table, and all others are grouped by a sort."""
+
+from roundonce.backends.cpu import jobs, summing
+from roundonce.backends.cpu.indices import sort
+from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for
+from roundonce.backends.cpu.layout import (
+    CACHE_LINE,
+    Columns,
+    axes_of,
+    flat,
+    key_list,
+    mover,
+    shared_axes,
+    table,
+)
+from roundonce.backends.cpu.moves import convert, fill, overwrite
+from roundonce.backends.host import host_array
+from roundonce.dtypes import BOOL, FLOAT64, INT64
+from roundonce.plans import Convert, Scatter
+
+_NARROW_ROW = 8
+_CELLS_PER_KEY = 2  # the most that all the tables together may have
+
+
+def _workers(plan: Scatter) -> int:
+    return workers_for(plan.source.size * plan.source.dtype.size + plan.keys.rows.size * CACHE_LINE)
+
+
+def _sum_in_tables(plan: Scatter) -> bool:
+    """Add the terms in the order they come. If that is unsuitable or rounds, write nothing and say so."""
+    out, base, source, keys = plan[:4]
+    width = source.size // keys.rows.size
+    cells = keys.bound * width
+    workers = _workers(plan)
+    table_count = min(workers, _CELLS_PER_KEY * keys.rows.size // cells)
+    is_plain_sum = plan.combine == "sum" and plan.weights is None and out.dtype is not BOOL
+    if not (
+        is_plain_sum
+        and width <= _NARROW_ROW
+        and table_count
+        and summing.tries_float64(source.dtype, out.dtype)
+    ):
+        return False
+    wide = summing.accumulator(out.dtype)
+    tables = host_array((table_count, cells), INT64)
+    job = jobs.TableJob(
+        source=flat(source, mover(source.dtype, wide)),
+        base=jobs.NO_FLAT if base is None else flat(base, mover(base.dtype, wide)),
+        out=flat(out, summing.storer(out.dtype)),
+        keys=key_list(keys),
+        width=width,
+        cells=cells,
+        tables=tables.address,
+        table_count=table_count,
+        chunks=tasks_for(workers),
+        is_integer=not out.dtype.is_float,
+    )
+    runner = Runner("tables.sum_in_tables", job, workers).run(table_count, jobs.FILL_TABLES)
+    if runner["rounded"] or runner.run(job.chunks, jobs.MERGE_TABLES)["rounded"]:
+        return False
+    runner.run(job.chunks, jobs.WRITE_TABLE)
+    return True
+
+
+def _sum_sorted(plan: Scatter) -> None:
+    out, base, source, keys, combine, weights = plan
+    row_rank = source.ndim - keys.rows.ndim
+    views = [source, out] if base is None else [source, out, base]
+    columns = Columns.of(shared_axes(views, row_rank), len(views))
+    strips = [
+        columns.strips(view, array, table(axes_of(view, 0, view.ndim - row_rank)))
+        for array, view in enumerate(views)
+    ]
+    pairs = sort(keys)
+    workers = _workers(plan)
+    factors = (source.dtype,) if weights is None else (source.dtype, weights.dtype)
+    adder = "rows_adder" if weights is None else "weighted_rows_adder"
+    job = jobs.SumJob(
+        source=summing.addend(strips[0], source.dtype, out.dtype, adder),
+        base=jobs.NO_ADDEND if base is None else summing.addend(strips[2], base.dtype, out.dtype),
+        weights=jobs.NO_FLAT if weights is None else flat(weights, mover(weights.dtype, FLOAT64)),
+        out=strips[1],
+        storer=summing.storer(out.dtype),
+        grid=columns.grid(jobs.LANES, pairs.entries.length, workers),
+        terms=pairs.entries.length,
+        pairs=pairs.entries,
+        row_terms=0,
+        run=0,
+        block=jobs.BLOCK,
+        divisor=0 if combine == "mean" else 1,
+        is_integer=not out.dtype.is_float,
+        tries_float64=summing.tries_float64(source.dtype, out.dtype),
+        rounding=summing.rounding(out.dtype, factors, base and base.dtype),
+    )
+    summing.run_sums(job, workers)
+
+
+def scatter(plan: Scatter) -> None:
+    if plan.base is None:
+        fill(plan.out, 0)
+    elif not plan.base.is_same(plan.out):
+        convert(Convert(plan.out, plan.base))
+    if plan.keys.bound == 0 or plan.source.size == 0:
+        return
+    if plan.combine == "last":
+        overwrite(plan.out, plan.source, plan.keys)
+    elif not _sum_in_tables(plan):
+        _sum_sorted(plan)

@@ -1,0 +1,73 @@
+"""What the jobs of reduce and scatter have in common."""
+
+import functools
+from collections.abc import Sequence
+
+from roundonce.backends.cpu import jobs
+from roundonce.backends.cpu.launch import Runner
+from roundonce.backends.cpu.layout import mover
+from roundonce.backends.cpu.loader import kernel
+from roundonce.backends.host import host_array
+from roundonce.dtypes import BOOL, FLOAT64, INT64, DType
+
+# How many results each tier has settled. Tests read it, to show that their data reaches every tier.
+tier_counts = host_array((3,), INT64)
+tier_counts.owner.fill(0)
+
+_TERM_COUNT_BITS = 47
+
+
+@functools.cache
+def reports_rounding() -> bool:
+    """Whether the inexact flag, on which the first tier rests, works here. Some emulators lack it."""
+    return bool(Runner("worker.probe_inexact_flag", jobs.ProbeJob(2**53), 1).run(1)["rounded"])
+
+
+def accumulator(result: DType) -> DType:
+    return FLOAT64 if result.is_float else BOOL if result is BOOL else INT64
+
+
+def storer(result: DType) -> int:
+    """Return the kernel that writes finished sums."""
+    if result is FLOAT64:
+        return kernel("strips.mover", FLOAT64, FLOAT64)  # unlike a plain move, it makes NaN canonical
+    return mover(FLOAT64 if result.is_float else INT64, result)
+
+
+def addend(strips: jobs.Strips, terms: DType, result: DType, adder: str = "rows_adder") -> jobs.Addend:
+    loader = mover(terms, INT64 if terms is INT64 else FLOAT64) if result.is_float else 0
+    return jobs.Addend(strips, kernel(f"tier1.{adder}", terms, accumulator(result)), loader, terms is INT64)
+
+
+def _exponent_range(dtype: DType) -> tuple[int, int]:
+    """Bound the last bit and the size of a value, as the third tier sees it: in float64 or int64."""
+    if not dtype.is_float:
+        return 1 - FLOAT64.precision, 64
+    return dtype.min_exponent - dtype.precision - FLOAT64.precision, dtype.max_exponent + 1
+
+
+@functools.cache
+def rounding(result: DType, factors: Sequence[DType], base: DType | None = None) -> jobs.Rounding:
+    """Describe sums of products of `factors`, and of an element of `base`."""
+    low, high = map(sum, zip(*map(_exponent_range, factors), strict=True))
+    if base is not None:
+        base_low, base_high = _exponent_range(base)
+        low, high = min(low, base_low), max(high, base_high)
+    high += _TERM_COUNT_BITS
+    limbs = (high - low) // 32 + 4  # a deposit touches three limbs
+    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, high > FLOAT64.max_exponent)
+
+
+def tries_float64(terms: DType, result: DType) -> bool:
+    # Sums of float64 values nearly always round.
+    return not result.is_float or (terms is not FLOAT64 and reports_rounding())
+
+
+def run_sums(job: jobs.SumJob, workers: int) -> None:
+    """Run a job, letting chunks share a long row."""
+    may_split = job.grid.chunks > 1 and (job.row_terms or job.terms) > job.block
+    partials = host_array((2 * job.grid.tasks * jobs.PARTIAL_WORDS,), FLOAT64) if may_split else None
+    job = job._replace(partials=partials.address if partials else 0, tier_counts=tier_counts.address)
+    runner = Runner("sums.sum_rows", job, workers).run(job.grid.tasks, jobs.SUM_CHUNKS)
+    if may_split:
+        runner.run(job.grid.tasks, jobs.JOIN_CHUNKS)

@@ -1,0 +1,26 @@
+"""The processor that kernels are compiled for."""
+
+import os
+from typing import Any
+
+import llvmlite.binding as llvm
+
+TRIPLE: str = llvm.get_process_triple()
+IS_X86 = TRIPLE.startswith("x86_64")
+if not (IS_X86 or TRIPLE.startswith(("aarch64", "arm64"))):
+    raise ImportError(f"the cpu back end needs an x86-64 or 64-bit Arm processor, not {TRIPLE}")
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
+
+# Numba's own way of asking for code that is not tied to this host.
+_IS_GENERIC = os.environ.get("NUMBA_CPU_NAME") == "generic"
+CPU: str = "generic" if _IS_GENERIC else llvm.get_host_cpu_name()
+FEATURES: str = "" if _IS_GENERIC else llvm.get_host_cpu_features().flatten()
+CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in FEATURES
+
+
+def machine() -> Any:
+    target = llvm.Target.from_triple(TRIPLE)
+    return target.create_target_machine(cpu=CPU, features=FEATURES, opt=3, reloc="pic", codemodel="small")

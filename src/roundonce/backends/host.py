@@ -1,0 +1,14 @@
+"""Working arrays in main memory, for the back ends that run there."""
+
+import numpy as np
+
+from roundonce.arguments import Shape
+from roundonce.dtypes import DType
+from roundonce.views import View, dense_strides
+
+
+def host_array(shape: Shape, dtype: DType) -> View:
+    """Allocate an uninitialised array. Its owner is flat, since a view may have more axes than NumPy allows."""
+    view = View(0, shape, dense_strides(shape, dtype.size), dtype, None)
+    array = np.empty(view.size, dtype.name)
+    return View(array.ctypes.data, shape, view.strides, dtype, array)

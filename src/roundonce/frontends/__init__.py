@@ -1,0 +1,53 @@
+"""One module per framework, imported only once the program has imported that framework."""
+
+import importlib
+import sys
+from typing import Any, Protocol, cast
+
+from roundonce.arguments import Shape
+from roundonce.dtypes import DType
+from roundonce.views import View
+
+# A framework's module, and the names of its array classes there.
+_ARRAY_CLASSES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",)}
+
+
+class Frontend(Protocol):
+    NAME: str
+    BFLOAT16_VIEW: str  # how to reinterpret uint16 bits as bfloat16
+    HAS_SPARSE_GRADIENTS: bool
+
+    def device(self, array: Any) -> str: ...
+
+    def view(self, array: Any, name: str) -> View:
+        """Describe an array without copying it, or raise an error about the argument `name`."""
+
+    def check_writable(self, out: Any) -> None: ...
+
+    def mark_written(self, out: Any) -> None: ...
+
+    def empty(self, shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
+        """Allocate a gapless array, or raise MemoryError."""
+
+    def from_numpy(self, array: Any) -> Any: ...
+
+    def to_device(self, array: Any, device: str) -> Any: ...
+
+    def assign(self, out: Any, array: Any) -> None:
+        """Copy an array into one of the same shape and type on another device."""
+
+
+_by_class: dict[type, Frontend] = {}
+
+
+def frontend_of(value: object) -> Frontend | None:
+    """Return the frontend for an array, or None for anything else."""
+    if frontend := _by_class.get(type(value)):
+        return frontend
+    for framework, classes in _ARRAY_CLASSES.items():
+        module = sys.modules.get(framework)
+        if any(isinstance(value, getattr(module, name, ())) for name in classes):
+            frontend = cast(Frontend, importlib.import_module(f"{__name__}.{framework}"))
+            _by_class[type(value)] = frontend
+            return frontend
+    return None

@@ -1,0 +1,71 @@
+"""NumPy arrays, with bfloat16 from ml_dtypes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from roundonce.arguments import Shape
+from roundonce.dtypes import BFLOAT16, BY_NAME, DType, unsupported_type
+from roundonce.views import View
+
+NAME = "NumPy"
+BFLOAT16_VIEW = "view(ml_dtypes.bfloat16)"
+HAS_SPARSE_GRADIENTS = False
+
+
+@functools.cache
+def native_type(dtype: DType) -> np.dtype[Any]:
+    if dtype is BFLOAT16:
+        import ml_dtypes  # slow to import, and only this type needs it
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(dtype.name)
+
+
+@functools.lru_cache(maxsize=64)
+def _our_type(native: np.dtype[Any]) -> DType | None:
+    return BY_NAME.get(str(native))
+
+
+def device(array: Any) -> str:
+    return "cpu"
+
+
+def view(array: Any, name: str) -> View:
+    if type(array) is not np.ndarray:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
+        array = np.asarray(array)
+    dtype = _our_type(array.dtype)
+    if dtype is None:
+        if not array.dtype.isnative:
+            raise TypeError(f"{name} has a foreign byte order; convert it with astype({array.dtype.name!r})")
+        raise unsupported_type(name, array.dtype)
+    return View(array.ctypes.data, array.shape, array.strides, dtype, array)
+
+
+def check_writable(out: Any) -> None:
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+
+
+def mark_written(out: Any) -> None:
+    """NumPy keeps no record of writes."""
+
+
+def empty(shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
+    array: Any = np.ndarray(shape, native_type(dtype), strides=strides)
+    return View(array.ctypes.data, shape, strides, dtype, array)
+
+
+def from_numpy(array: Any) -> Any:
+    return array
+
+
+def to_device(array: Any, device: str) -> Any:
+    return array
+
+
+def assign(out: Any, array: Any) -> None:
+    out[...] = array

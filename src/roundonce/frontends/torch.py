@@ -1,0 +1,88 @@
+"""PyTorch tensors."""
+
+from typing import Any
+
+import torch
+
+from roundonce.arguments import Shape
+from roundonce.dtypes import BY_NAME, DType, unsupported_type
+from roundonce.frontends.pages import ask_for_huge_pages
+from roundonce.views import View
+
+NAME = "PyTorch"
+BFLOAT16_VIEW = "view(torch.bfloat16)"
+HAS_SPARSE_GRADIENTS = True
+
+_NATIVE_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
+_OUR_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
+
+
+def device(array: torch.Tensor) -> str:
+    return "cpu" if array.is_cpu else str(array.device)
+
+
+def view(array: torch.Tensor, name: str) -> View:
+    dtype = _OUR_TYPES.get(array.dtype)
+    if dtype is None:
+        raise unsupported_type(name, array.dtype)
+    if array.requires_grad and torch.is_grad_enabled():
+        raise TypeError(
+            f"{name} tracks gradients, which this call would not record; "
+            "detach it or use torch.no_grad(), and get gradients from the *_grad functions"
+        )
+    if array.layout != torch.strided or array.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    array = array.resolve_neg()
+    strides = tuple([stride * dtype.size for stride in array.stride()])
+    result = View(_address(array, name), tuple(array.shape), strides, dtype, array)
+    # Sharded training shrinks the storage under live tensors.
+    storage = array.untyped_storage()
+    if array.numel() and result.byte_range()[1] > storage.data_ptr() + storage.nbytes():
+        raise ValueError(f"{name} is larger than its storage, which was freed or resized")
+    return result
+
+
+def _address(array: torch.Tensor, name: str) -> int:
+    wraps_others = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    try:
+        if not (wraps_others or array.is_meta) and (array.untyped_storage().data_ptr() or not array.numel()):
+            return array.data_ptr()
+    except RuntimeError:
+        pass
+    raise TypeError(f"{name} has no memory of its own: it is a meta, traced, wrapped or freed tensor")
+
+
+def check_writable(out: torch.Tensor) -> None:
+    if out.is_neg():
+        raise ValueError("out is a lazily negated view, which cannot be written")
+
+
+def mark_written(out: torch.Tensor) -> None:
+    # Lets autograd notice that a tensor it saved has changed.
+    torch.autograd.graph.increment_version(out)
+
+
+def empty(shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
+    steps = [stride // dtype.size for stride in strides]
+    try:
+        array = torch.empty_strided(shape, steps, dtype=_NATIVE_TYPES[dtype], device=device)
+    except RuntimeError as error:
+        raise MemoryError(f"cannot allocate a result of shape {shape} and type {dtype}") from error
+    address = _address(array, "the result")
+    if device == "cpu":
+        ask_for_huge_pages(address, array.nbytes)
+    return View(address, shape, strides, dtype, array)
+
+
+def from_numpy(array: Any) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def to_device(array: torch.Tensor, device: str) -> torch.Tensor:
+    return array.to(device)
+
+
+def assign(out: torch.Tensor, array: torch.Tensor) -> None:
+    out.copy_(array)

@@ -1,0 +1,1 @@
+"""The operators, one module per family: signature, validation, plan and gradient."""

@@ -1,0 +1,105 @@
+"""What operators ask of a back end.
+
+A plan is valid by the time a back end sees it, and what it writes overlaps nothing that it reads
+(except a scatter's `base`, which may be `out` itself). Any view may be empty.
+"""
+
+from typing import Literal, NamedTuple, Protocol
+
+from roundonce.arguments import Shape
+from roundonce.dtypes import DType
+from roundonce.views import View
+
+NO_ROW = -1
+
+
+class Index(NamedTuple):
+    """Integers that select along one axis."""
+
+    name: str
+    values: View
+    extent: int
+    wraps: bool = False  # whether negative values count from the end
+
+    def out_of_range(self, value: int) -> IndexError:
+        lowest = -self.extent if self.wraps else 0
+        return IndexError(f"{self.name}: index {value} is outside the valid range [{lowest}, {self.extent})")
+
+
+class Locate(NamedTuple):
+    """Combine indices of one shape into row numbers, in C order over their extents."""
+
+    shape: Shape
+    indices: tuple[Index, ...]
+    check: bool  # an index out of range raises if set, and gives NO_ROW otherwise
+    skip: int = NO_ROW  # a row that is replaced by NO_ROW
+    last_only: bool = False  # all but the last mention of each row become NO_ROW
+
+
+class Keys(NamedTuple):
+    """Row numbers in a gapless array that the back end owns. Each is NO_ROW or in `[0, bound)`."""
+
+    rows: View
+    bound: int
+
+
+class Convert(NamedTuple):
+    """`out[...] = source`, of the same shape."""
+
+    out: View
+    source: View
+
+
+class Gather(NamedTuple):
+    """`out[k] = table[keys[k]]`, or zeros for NO_ROW.
+
+    `out` has the keys' axes and then a row's. The axes of `table` before a row's are numbered in C order.
+    """
+
+    out: View
+    table: View
+    keys: Keys
+
+
+class Reduce(NamedTuple):
+    """`out[i] = sum(source[i]) / divisor`. `source` has the axes of `out` and then those to sum."""
+
+    out: View
+    source: View
+    divisor: int = 1
+
+
+class Scatter(NamedTuple):
+    """`out = base`, or zeros, with `source[k]` combined into row `keys[k]`. Axes are as in `Gather`."""
+
+    out: View
+    base: View | None
+    source: View
+    keys: Keys
+    combine: Literal["last", "sum", "mean"]  # a mean has no base
+    weights: View | None = None  # of the keys' shape; only for a sum
+
+
+class Backend(Protocol):
+    """The four primitives, and the index bookkeeping that comes before a gather or scatter."""
+
+    def types(self, primitive: str) -> frozenset[DType]:
+        """Return the data types that a primitive takes."""
+
+    def runs_on(self, device: str) -> bool: ...
+
+    def convert(self, plan: Convert) -> None: ...
+
+    def gather(self, plan: Gather) -> None: ...
+
+    def reduce(self, plan: Reduce) -> None: ...
+
+    def scatter(self, plan: Scatter) -> None: ...
+
+    def locate(self, plan: Locate) -> Keys: ...
+
+    def nonzero(self, mask: View) -> View:
+        """Return the positions, in C order, of a mask's true elements."""
+
+    def unique(self, keys: Keys) -> tuple[View, Keys]:
+        """Return the distinct rows in ascending order, and the keys renumbered to index that list."""
