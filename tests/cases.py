@@ -191,7 +191,7 @@ def _try_indices(make, shape):
 
 
 def _selection(make):
-    """Return an array's shape, indices into it, the flat position of all that they select, and a value shape."""
+    """Return a shape, indices into it, the flat positions that they select, and a value's shape."""
     while True:
         shape = make.shape()
         indices = _try_indices(make, shape)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from roundonce.arguments import Shape
 from roundonce.dtypes import DType
@@ -41,6 +42,14 @@ class View(NamedTuple):
         strides = [0 if extent == 1 else step for extent, step in zip(self.shape, self.strides, strict=True)]
         return self.restride(shape, [0] * (len(shape) - self.ndim) + strides)
 
+    def bits(self) -> NDArray[Any]:
+        """Return the same memory as NumPy's unsigned integers, without the axes of length 1."""
+        if self.size == 0:
+            return np.empty(0, f"u{self.dtype.size}")
+        _, shape, strides, *_ = self.permute([axis for axis, extent in enumerate(self.shape) if extent > 1])
+        layout = {"data": (self.address, False), "shape": shape, "strides": strides, "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__={**layout, "typestr": f"=u{self.dtype.size}"}))
+
     def is_same(self, other: "View") -> bool:
         return self[:4] == other[:4]
 
@@ -64,16 +73,13 @@ class View(NamedTuple):
         reach = self.dtype.size
         for stride, extent in axes:
             if stride < reach:
-                return _interleaved_axes_collide(axes, self.dtype.size)
+                return _interleaved_axes_collide(self.bits())
             reach += stride * (extent - 1)
         return False
 
 
-def _interleaved_axes_collide(axes: list[tuple[int, int]], itemsize: int) -> bool:
-    strides, shape = zip(*axes, strict=True)
-    # NumPy solves this from the layout alone, so the address is never read.
-    layout = {"data": (1, True), "shape": shape, "strides": strides, "typestr": f"|V{itemsize}", "version": 3}
-    array = np.asarray(SimpleNamespace(__array_interface__=layout))
+def _interleaved_axes_collide(array: NDArray[Any]) -> bool:
+    # NumPy solves this from the layout alone, so memory on any device will do.
     try:
         while array.ndim:
             if np.shares_memory(array[:1], array[1:], max_work=100_000):  # type: ignore[arg-type]

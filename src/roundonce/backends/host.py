@@ -8,7 +8,7 @@ from roundonce.views import View, dense_strides
 
 
 def host_array(shape: Shape, dtype: DType) -> View:
-    """Allocate an uninitialised array. Its owner is flat, since a view may have more axes than NumPy allows."""
+    """Allocate an uninitialised array, whose owner is flat."""
     view = View(0, shape, dense_strides(shape, dtype.size), dtype, None)
     array = np.empty(view.size, dtype.name)
     return View(array.ctypes.data, shape, view.strides, dtype, array)

@@ -19,7 +19,8 @@ def native_type(dtype: DType) -> np.dtype[Any]:
     if dtype is BFLOAT16:
         import ml_dtypes  # slow to import, and only this type needs it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        native: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return native
     return np.dtype(dtype.name)
 
 

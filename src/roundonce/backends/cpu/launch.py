@@ -51,7 +51,7 @@ class Runner:
 
     def __init__(self, name: str, job: Any, workers: int) -> None:
         self._kernel = kernel(name)
-        self._fields = job._fields
+        self._fields: tuple[str, ...] = job._fields
         self._words = pack(job)
         self._workers = workers
 

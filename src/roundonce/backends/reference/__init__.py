@@ -1,10 +1,9 @@
 """The reference back end: one element at a time, slow and plainly right."""
 
-import ctypes
-import itertools
 import math
-import sys
 from collections import defaultdict
+
+import numpy as np
 
 from roundonce.arguments import Shape
 from roundonce.backends.host import host_array
@@ -14,24 +13,20 @@ from roundonce.plans import NO_ROW, Convert, Gather, Keys, Locate, Reduce, Scatt
 from roundonce.views import View
 
 
-def _addresses(view: View) -> list[int]:
-    """Return every element's address, in C order."""
-    if view.size == 0:
-        return []
-    steps = [[i * stride for i in range(n)] for n, stride in zip(view.shape, view.strides, strict=True)]
-    return [view.address + sum(offsets) for offsets in itertools.product(*steps)]
-
-
 def _read(view: View) -> list[int]:
-    return [int.from_bytes(ctypes.string_at(at, view.dtype.size), sys.byteorder) for at in _addresses(view)]
+    """Return every element's bits, in C order."""
+    elements: list[int] = view.bits().ravel().tolist()
+    return elements
 
 
 def _write(view: View, elements: list[int]) -> None:
-    for address, bits in zip(_addresses(view), elements, strict=True):
-        ctypes.memmove(address, bits.to_bytes(view.dtype.size, sys.byteorder), view.dtype.size)
+    target = view.bits()
+    target[...] = np.array(elements, target.dtype).reshape(target.shape)
 
 
 def _read_as(view: View, dtype: DType) -> list[int]:
+    if view.dtype is dtype:
+        return _read(view)  # a move keeps every bit
     return [arithmetic.convert(bits, view.dtype, dtype) for bits in _read(view)]
 
 
@@ -93,14 +88,15 @@ def scatter(plan: Scatter) -> None:
         for element, sent in senders.items():
             result[element] = source[sent[-1]]
     else:
-        old = [0] * plan.out.size if plan.base is None else _numbers(plan.base)
+        old = [] if plan.base is None else _read(plan.base)
         terms = _numbers(plan.source)
         if plan.weights is not None:
             weights = _numbers(plan.weights)
             terms = [arithmetic.multiply(term, weights[i // width]) for i, term in enumerate(terms)]
         for element, sent in senders.items():
             divisor = len(sent) if plan.combine == "mean" else 1
-            result[element] = arithmetic.total([old[element], *(terms[i] for i in sent)], divisor, dtype)
+            start = 0 if plan.base is None else arithmetic.decode(old[element], plan.base.dtype)
+            result[element] = arithmetic.total([start, *(terms[i] for i in sent)], divisor, dtype)
     _write(plan.out, result)
 
 

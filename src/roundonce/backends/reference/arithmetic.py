@@ -60,13 +60,11 @@ def encode(number: Number, dtype: DType) -> int:
         return 0
     sign = _sign_bit(dtype) if number < 0 else 0
     if not isinstance(number, float):
-        return sign | _round_magnitude(abs(number), dtype)
+        return sign | _round_magnitude(-number if sign else number, dtype)
     return _infinity(dtype) | (1 << (dtype.precision - 2) if math.isnan(number) else sign)
 
 
 def convert(bits: int, source: DType, target: DType) -> int:
-    if source is target:
-        return bits
     number = decode(bits, source)
     if source.is_float and target.is_float and bits == _sign_bit(source):
         return _sign_bit(target)

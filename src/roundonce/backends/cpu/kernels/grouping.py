@@ -2,6 +2,7 @@
 
 from roundonce.backends.cpu.jobs import ALLOT, COUNT, KEEP_LAST, RunsJob, SortJob
 from roundonce.backends.cpu.kernels.machine import ints
+from roundonce.backends.cpu.kernels.records import report
 from roundonce.backends.cpu.kernels.walking import get_key, set_key, share
 from roundonce.plans import NO_ROW
 
@@ -14,7 +15,7 @@ def sort_pass(job: SortJob, phase: int, task: int, scratch: int) -> None:
             for chunk in range(job.chunks):
                 slot = chunk * digits + digit
                 counts[slot], start = start, start + counts[slot]
-        job.length = start
+        report(job, "length", start)
         return
 
     counts = ints(job.counts) + task * digits
@@ -55,4 +56,4 @@ def walk_runs(job: RunsJob, phase: int, task: int, scratch: int) -> None:
         elif not is_last:
             set_key(job.keys, size, position, NO_ROW)
         runs += is_last
-    job.length = runs
+    report(job, "length", runs)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from roundonce.backends.cpu.jobs import BLOCK, COUNT, LocateJob, MaskJob
 from roundonce.backends.cpu.kernels.machine import atomic_max, ints
-from roundonce.backends.cpu.kernels.records import Ints, Scratch, field_address, item
+from roundonce.backends.cpu.kernels.records import Ints, Scratch, field_address, item, report
 from roundonce.backends.cpu.kernels.walking import read_flat, set_key, share
 from roundonce.plans import NO_ROW
 
@@ -38,7 +38,7 @@ def locate(job: LocateJob, phase: int, task: int, buffers: Buffers) -> None:
             set_key(job.keys.address, job.keys.size, first + i, key)
     atomic_max(field_address(job, "bound"), highest + 1)
     if lowest < 0:
-        job.failed = 1
+        report(job, "failed", 1)
 
 
 def find_true(job: MaskJob, phase: int, task: int, buffers: Buffers) -> None:

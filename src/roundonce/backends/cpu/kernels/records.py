@@ -42,7 +42,7 @@ class Scratch:
 class PointerType(types.CPointer):  # type: ignore[misc]
     def __init__(self, element: Any) -> None:
         super().__init__(element)
-        self.name = f"roundonce.{self.name}"
+        self.name = f"roundonce.{element}*"
 
 
 class RecordType(types.Type):  # type: ignore[misc]
@@ -86,7 +86,7 @@ def _fields(layout: type) -> dict[str, tuple[int, Any]]:
     place = 0
     for name, annotation in layout.__annotations__.items():
         words = 1
-        if typing.get_origin(annotation) is typing.Annotated:
+        if hasattr(annotation, "__metadata__"):
             annotation, words = typing.get_args(annotation)
             place += -place % 8  # a cache line
         fields[name] = place, annotation
@@ -119,11 +119,13 @@ def _get_field(context: Any, builder: Any, record: RecordType, pointer: Any, nam
     return word if annotation is int else builder.gep(pointer, [word], inbounds=True)
 
 
-@lower_setattr_generic(RecordType)  # type: ignore[untyped-decorator]
 def _set_field(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
     place, _ = _fields(signature.args[0].layout)[name]
     value = context.cast(builder, args[1], signature.args[1], types.int64)
     builder.store(value, builder.gep(args[0], [WORD(place)]))
+
+
+lower_setattr_generic(RecordType)(_set_field)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -136,6 +138,19 @@ def field_address(typing_context: Any, record: Any, name: Any) -> Any:
         return builder.ptrtoint(builder.gep(args[0], [WORD(place)]), WORD)
 
     return types.int64(record, name), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def report(typing_context: Any, job: Any, name: Any, value: Any) -> Any:
+    """Set a field of a job, for Python to read afterwards."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _set_field(context, builder, types.none(job, value), (args[0], args[2]), name.literal_value)
+        return context.get_dummy_value()
+
+    return types.none(job, name, value), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]

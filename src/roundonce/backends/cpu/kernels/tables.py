@@ -6,7 +6,7 @@ from roundonce.backends.cpu.jobs import BLOCK, FILL_TABLES, MERGE_TABLES, TableJ
 from roundonce.backends.cpu.kernels import fpu
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import bits_of, from_bits, ints, prefetch, wrapping_add
-from roundonce.backends.cpu.kernels.records import Ints, Scratch
+from roundonce.backends.cpu.kernels.records import Ints, Scratch, report
 from roundonce.backends.cpu.kernels.walking import get_key, move_listed, read_flat, share, to_addresses
 
 # Marks a cell that no key names. As a float it is -0, which any term plus 0 replaces; integers count from it.
@@ -93,4 +93,4 @@ def sum_in_tables(job: TableJob, phase: int, task: int, buffers: Buffers) -> Non
             else:
                 _write(job, first, min(BLOCK, stop - first), buffers)
     if fpu.has_rounded():
-        job.rounded = 1
+        report(job, "rounded", 1)

@@ -3,7 +3,7 @@
 from roundonce.backends.cpu.jobs import SCRATCH_BYTES, Launch, ProbeJob
 from roundonce.backends.cpu.kernels import fpu
 from roundonce.backends.cpu.kernels.machine import atomic_add, call
-from roundonce.backends.cpu.kernels.records import field_address
+from roundonce.backends.cpu.kernels.records import field_address, report
 
 
 def work(launch: Launch) -> None:
@@ -23,5 +23,5 @@ def work(launch: Launch) -> None:
 
 def probe_inexact_flag(job: ProbeJob, phase: int, task: int, scratch: int) -> None:
     fpu.clear_rounded()
-    job.total = int(float(job.total + job.number) + 1.0)
-    job.rounded = fpu.has_rounded()
+    report(job, "total", int(float(job.total + job.number) + 1.0))
+    report(job, "rounded", fpu.has_rounded())

@@ -1,0 +1,104 @@
+"""Each tier is reached, in each way that the CPU back end lays out a sum, and gives the reference's bits."""
+
+import numpy as np
+import pytest
+from support import KINDS, assert_same_bits, check, make_data, reference, threads, tiers_used
+
+import roundonce as ro
+from roundonce.backends.cpu import summing
+
+# Terms that the given tier, and no earlier one, can settle.
+TERMS = {1: [256, 1, 2.0**-20], 2: [256, 1, 2.0**-100], 3: [2.0**120, 2.0**60, 1, -(2.0**120), -(2.0**60)]}
+
+
+def along(terms):
+    return ro.sum(np.tile(np.pad(terms, (0, 64 - len(terms))), (40, 1)), 1)
+
+
+def across(terms):
+    return ro.sum(np.tile(terms[:, None], 40), 0)
+
+
+def scattered(terms):
+    return ro.embedding_grad(np.tile(terms[:, None], 40), np.ones(len(terms), int), 3)
+
+
+def weighted(terms):
+    return ro.segment_sum(
+        np.tile(terms[:, None], 40), np.zeros(len(terms), int), 1, weights=[3.0] * len(terms)
+    )
+
+
+def averaged(terms):
+    return ro.mean(np.tile(terms[:, None], 40), 0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("tier", TERMS)
+@pytest.mark.parametrize("layout", [along, across, scattered, weighted, averaged])
+def test_each_tier_is_reached(layout, tier, dtype):
+    assert tiers_used(layout, np.array(TERMS[tier], dtype)) == [40 * (each == tier) for each in TERMS]
+
+
+@pytest.mark.parametrize(("kind", "tier"), [("normal", 1), ("whole range", 2), ("cancelling", 3)])
+def test_the_generated_data_reaches_each_tier(kind, tier):
+    rng = np.random.default_rng(0)
+    counts = [tiers_used(ro.sum, make_data(rng, kind, (16, 100), "bfloat16"), 0) for _ in range(20)]
+    assert np.sum(counts, 0)[tier - 1] > 0
+
+
+def test_float64_starts_at_the_second_tier_and_overflow_ends_in_the_third():
+    assert tiers_used(ro.sum, np.random.default_rng(0).standard_normal((3, 50)), 0) == [0, 50, 0]
+    assert tiers_used(ro.sum, np.array([1e308, 1e308, -1e308])) == [0, 0, 1]
+
+
+def test_without_an_inexact_flag_the_first_tier_is_skipped(monkeypatch):
+    assert summing.reports_rounding()
+    monkeypatch.setattr(summing, "reports_rounding", lambda: False)
+    assert tiers_used(across, np.array(TERMS[1], "bfloat16")) == [0, 40, 0]
+
+
+def test_a_table_that_rounds_writes_nothing_before_the_sort_takes_over():
+    x = np.array([256, 1], "bfloat16")
+    assert tiers_used(ro.index_add, x, [0, 0, 1], np.array([1, 1, 1], "bfloat16")) == [0, 0, 0]
+    ro.index_add(x, [0, 0, 1], np.array([1, 2.0**-100, 1], "bfloat16"), out=x)
+    assert x.tolist() == [258, 2]
+
+
+@pytest.mark.parametrize("count", [2**28 - 1, 2**28 + 1, 3 * 2**40 + 1])
+def test_quotients_near_ties_with_a_huge_divisor(count):
+    from roundonce.backends import cpu
+    from roundonce.backends import reference as slow
+    from roundonce.frontends.numpy import view
+    from roundonce.plans import Reduce
+
+    midpoints = 1 + (2 * np.arange(3000) + 1) * 2.0**-24
+    totals = np.concatenate(
+        [np.nextafter(midpoints * count, side) for side in (0, np.inf)] + [midpoints * count]
+    )
+    results = [np.empty(totals.shape, np.float32) for _ in range(2)]
+    for backend, out in zip((cpu, slow), results, strict=True):
+        backend.reduce(Reduce(view(out, "out"), view(totals, "x"), count))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "int64"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_long_sums_that_threads_share(kind, dtype):
+    rng = np.random.default_rng(0)
+    x = make_data(rng, kind, 140_000, dtype)
+    rows, ids = x[:36_000].reshape(-1, 9), np.repeat([0, 1, 2, 4, 5], [1, 1500, 600, 1898, 1])
+    calls = [lambda: ro.mean(x), lambda: ro.sum(rows, 0), lambda: ro.index_add(rows[:6], ids, rows)]
+    for call in calls:
+        expected = reference(call)
+        for count in (1, 2, 7):
+            with threads(count):
+                assert_same_bits(call(), expected)
+
+
+def test_a_sum_that_cancels_to_its_smallest_term():
+    rng = np.random.default_rng(0)
+    x = make_data(rng, "whole range", 20_000, "float32")
+    with threads(7):
+        total = check(ro.sum, rng.permutation(np.concatenate([x, -x, [np.float32(2.0**-149)]])))
+    assert total.item() == 2.0**-149
