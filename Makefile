@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: run test test-huge bench
+.PHONY: run test test-huge bench gpu
 
 run: .venv-run/.installed
 	.venv-run/bin/roundonce demo $(if $(TEXT_FILE),"$$TEXT_FILE")
@@ -15,7 +15,15 @@ test-huge: .venv/.installed
 	.venv/bin/pytest -m huge
 
 bench: .venv/.installed
+	.venv/bin/pip install --quiet jax paddlepaddle
 	.venv/bin/roundonce bench
+
+# Uses the Python that is already there, and installs nothing.
+gpu: export PYTHONPATH := src
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
+	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=12 tests/test_triton.py
+	$(PYTHON) -m roundonce bench --device cuda
 
 .venv-run/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-run

@@ -1,8 +1,14 @@
+import os
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import roundonce as ro
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("support")
 

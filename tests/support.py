@@ -87,25 +87,24 @@ def lay_out(array, layout):
     return result
 
 
-def to_torch(value):
+def to_torch(value, device="cpu"):
     """Convert the arrays in an argument, keeping their strides where PyTorch can."""
     if isinstance(value, tuple):
-        return tuple(map(to_torch, value))
+        return tuple(to_torch(each, device) for each in value)
     if not isinstance(value, np.ndarray):
         return value
     if min(value.strides, default=0) < 0 or not (value.flags.aligned and value.flags.writeable):
         value = value.copy()
-    if value.dtype.name == "bfloat16":
-        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(value)
+    tensor = torch.from_numpy(value.view(f"i{value.itemsize}")).view(getattr(torch, value.dtype.name))
+    storage = tensor.untyped_storage().to(device=torch.device(device))
+    return torch.empty(0, dtype=tensor.dtype, device=device).set_(storage, 0, tensor.shape, tensor.stride())
 
 
 def to_numpy(array):
     if not isinstance(array, torch.Tensor):
         return array
-    return (
-        array.view(torch.int16).numpy().view("bfloat16") if array.dtype == torch.bfloat16 else array.numpy()
-    )
+    same_size = getattr(torch, f"int{8 * array.element_size()}")
+    return array.view(same_size).cpu().numpy().view(str(array.dtype).removeprefix("torch."))
 
 
 def assert_same_bits(actual, expected):

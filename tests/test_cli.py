@@ -1,5 +1,6 @@
 """The demo, the benchmark and the built package."""
 
+import json
 import re
 import subprocess
 import sys
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_bits, reference, run_python
+from support import assert_same_bits, reference, run_python, tiers_used
 from typer.testing import CliRunner
 
 import roundonce as ro
-from roundonce.cli import app, layer, timing, words
+from roundonce.cli import app, contest, layer, report, rows, timing, words
+from roundonce.cli.data import HardData
+from roundonce.cli.sizes import SHAPES, Size
 from roundonce.cli.workload import as_float64, rounded_once
 from roundonce.dtypes import as_dtype
 
@@ -88,16 +91,46 @@ def test_a_file_that_cannot_be_used(tmp_path, content, message):
     assert message in result.stderr
 
 
-def test_the_benchmark_runs_every_row():
-    result = invoke("bench", "--size", "small")
+def test_the_benchmark_measures_every_row_and_column(monkeypatch):
+    monkeypatch.setattr(contest, "ROUNDS", 1)
+    result = invoke("bench", "--size", "small", "--json")
     assert result.exit_code == 0
-    assert result.stdout.count("geometric mean") == 3
-    assert result.stdout.count("embedding_grad") == 12
+    figures = json.loads(result.stdout)
+    assert [row["row"] for row in figures["rows"] if row["dtype"] == "float16"] == list(rows.MAIN_ROWS)
+    assert [row["row"] for row in figures["other_shapes"]] == list(rows.OTHER_ROWS)
+    for row in figures["rows"]:
+        assert 0 < row["best_peer"] <= row["stock"]
+        assert row["limit"] > 0
+        assert (row["careful"] is None) == (row["row"] in rows.MOVING_ROWS or row["dtype"] == "float32")
+    assert len(list(report.render(figures))) == 8
+
+
+def test_the_benchmark_prints_only_the_operators_asked_for():
+    result = invoke("bench", "--size", "small", "--op", "tile", "--op", "mean")
+    assert result.exit_code == 0
+    names = set(re.findall(r"^ (\w+) .*\d", result.stdout, re.MULTILINE))
+    assert names == {"tile", "mean", "geometric"}
+
+
+@pytest.mark.parametrize(("option", "message"), [("--op", "has no rows"), ("--device", "cannot be used")])
+def test_a_bad_benchmark_option(option, message):
+    result = invoke("bench", option, "nothing")
+    assert result.exit_code == 1
+    assert f"{option} nothing {message}" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in rows.MAIN_ROWS if name.startswith(("sum", "mean", "seg", "tile_"))]
+)
+def test_the_benchmarks_hard_data_reaches_the_last_tier(name):
+    row = rows.MAIN_ROWS[name](HardData(SHAPES[Size.SMALL], "bfloat16"))
+    counts = tiers_used(row.ours, *row.inputs)
+    assert counts[2] > sum(counts) / 2
 
 
 def test_the_benchmark_refuses_to_time_a_wrong_result(monkeypatch):
     monkeypatch.setattr(ro, "sum", lambda x, axis: x.sum(axis) * 2)
-    result = invoke("bench", "--size", "small")
+    result = invoke("bench", "--size", "small", "--op", "sum")
     assert result.exit_code == 1
     assert "sum all in bfloat16 is not the exact answer" in result.stderr
 

@@ -132,3 +132,18 @@ def test_importing_loads_no_compiler_and_no_framework():
 
 def test_the_default_thread_count_follows_omp_num_threads():
     assert run_python("import roundonce as ro; print(ro.get_num_threads())", OMP_NUM_THREADS="5") == "5"
+
+
+def test_python_may_exit_while_a_daemon_thread_is_in_a_call():
+    program = """
+        import threading, time, numpy as np, roundonce as ro
+        x = np.ones(10**7)
+        print(ro.sum(x).item())
+        threading.Thread(target=lambda: [ro.sum(x) for _ in range(10**6)], daemon=True).start()
+        time.sleep(0.2)
+    """
+    assert run_python(program, OMP_NUM_THREADS="1") == "10000000.0"
+
+
+def test_numba_switched_off_for_the_programs_own_code(tmp_path):
+    assert run_python(CAST, NUMBA_DISABLE_JIT="1", ROUNDONCE_CACHE_DIR=str(tmp_path)) == "2048.0 True"

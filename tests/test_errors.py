@@ -73,7 +73,11 @@ WITH_OUT = [
     (TypeError, r"indices\[1\] is slice", ro.index_put, (X, (ALL, slice(1)), 0), {}),
     (TypeError, r"indices must be a tuple", ro.index_put, (X, [0, 1], 0), {}),
     (TypeError, r"value must hold floats, bools or integers", ro.index_put, (X, (0,), 2**64), {}),
-    (TypeError, r"value must hold real numbers", ro.index_put, (X, (0,), ["a"]), {}),
+    (TypeError, r"value must hold real numbers", ro.index_put, (X, (0,), np.complex64(1)), {}),
+    (TypeError, r"value .* holds a str", ro.index_put, (X, (0,), ["a"]), {}),
+    (TypeError, r"value .* holds a ndarray", ro.index_put, (X, (0,), [np.array(2**60 + 1), 1.0, 1]), {}),
+    (TypeError, r"value .* holds a float32", ro.index_put, (X, (0,), [np.float32(1e-40), 1.0, 1]), {}),
+    (TypeError, r"dtype must be a type or its name, not Tensor", ro.cast, (X, torch.ones(1)), {}),
     (TypeError, r"weights must hold floats", ro.segment_sum, (X, [0] * 4, 4), {"weights": INTS[:, 0]}),
 ]
 

@@ -1,6 +1,8 @@
 """Aliasing, the edges of arrays, and how much memory a call takes."""
 
+import contextlib
 import ctypes
+import itertools
 import mmap
 import tracemalloc
 
@@ -97,6 +99,27 @@ def test_no_input_is_copied_and_in_place_costs_only_what_is_touched():
     ]
     with threads(2):
         assert max(map(peak_bytes, calls)) < x.nbytes / 10
+
+
+@pytest.mark.parametrize("width", [1, 20])
+def test_running_out_of_working_memory_leaves_out_as_it_was(monkeypatch, width):
+    data, ids, out = np.ones((2000, width), np.float16), np.arange(2000) % 2, np.full((2, width), 7.0)
+    empty = np.empty
+
+    def empty_within_budget(size, dtype):
+        if size > 1 and next(allocations) == budget:
+            raise MemoryError
+        return empty(size, dtype)
+
+    monkeypatch.setattr(np, "empty", empty_within_budget)
+    for budget in itertools.count():  # noqa: B007
+        allocations = itertools.count()
+        with threads(2), contextlib.suppress(MemoryError):
+            ro.segment_sum(data, ids, 2, out=out)
+            break
+        assert (out == 7).all()
+    assert budget > 1
+    assert (out == 1000).all()
 
 
 @pytest.mark.huge

@@ -93,3 +93,10 @@ def test_a_device_with_no_back_end_is_served_by_the_cpu(monkeypatch):
     assert result.tolist() == [2, 1, 3]
     assert ro.index_add(x, [2, 2, 0], x, out=x) is x
     assert x.tolist() == [2, 1, 3]
+
+
+def test_a_back_end_whose_package_is_missing(monkeypatch):
+    monkeypatch.setitem(registry.BACKEND_MODULES, "absent", "not_installed")
+    assert not any(ro.supported("absent").values())
+    with ro.use(backend="absent"), pytest.warns(ro.FallbackWarning, match="needs the package not_installed"):
+        assert ro.sum(np.ones(3)).item() == 3

@@ -102,3 +102,9 @@ def test_a_sum_that_cancels_to_its_smallest_term():
     with threads(7):
         total = check(ro.sum, rng.permutation(np.concatenate([x, -x, [np.float32(2.0**-149)]])))
     assert total.item() == 2.0**-149
+
+
+def test_an_infinity_does_not_hide_a_nan_among_int64_terms_that_float64_would_round():
+    data, weights = np.ones(513, np.int64), np.ones(513, np.float32)
+    data[-1], weights[0], weights[-1] = 2**53 + 1, np.inf, np.nan
+    assert np.isnan(check(ro.segment_sum, data, np.zeros(513, int), 1, weights=weights))

@@ -84,3 +84,8 @@ def with_storage_of(size):
 def test_tensors_that_cannot_be_read(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_scatter_add_takes_an_empty_index_of_any_shape():
+    x, nothing = torch.ones(2, 2), torch.empty(0, dtype=torch.int64)
+    assert torch.equal(ro.scatter_add(x, nothing, x), x.scatter_add(0, nothing, x))

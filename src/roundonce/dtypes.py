@@ -53,7 +53,7 @@ def as_dtype(value: Any, name: str = "dtype") -> DType:
     """Read a type's name, or any framework's object for it."""
     if isinstance(value, str):
         spelling = value
-    elif type(value).__module__.startswith(("torch", "paddle")):
+    elif type(value).__name__ in ("dtype", "DataType", "VarType"):  # PyTorch's, and Paddle's two
         spelling = str(value).rpartition(".")[2]
     elif isinstance(value, type | np.dtype):
         spelling = str(np.dtype(value))

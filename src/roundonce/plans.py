@@ -20,6 +20,7 @@ class Index(NamedTuple):
     values: View
     extent: int
     wraps: bool = False  # whether negative values count from the end
+    ascends: bool = False  # whether each value is known to exceed the one before
 
     def out_of_range(self, value: int) -> IndexError:
         lowest = -self.extent if self.wraps else 0
@@ -31,9 +32,14 @@ class Locate(NamedTuple):
 
     shape: Shape
     indices: tuple[Index, ...]
+    device: str
     check: bool  # an index out of range raises if set, and gives NO_ROW otherwise
     skip: int = NO_ROW  # a row that is replaced by NO_ROW
     last_only: bool = False  # all but the last mention of each row become NO_ROW
+
+    @property
+    def ascends(self) -> bool:
+        return len(self.indices) == 1 and self.indices[0].ascends
 
 
 class Keys(NamedTuple):
@@ -41,6 +47,7 @@ class Keys(NamedTuple):
 
     rows: View
     bound: int
+    ascends: bool = False  # if so, they need no sort and none repeats
 
 
 class Convert(NamedTuple):
@@ -86,7 +93,8 @@ class Backend(Protocol):
     def types(self, primitive: str) -> frozenset[DType]:
         """Return the data types that a primitive takes."""
 
-    def runs_on(self, device: str) -> bool: ...
+    def runs_on(self, device: str, allocator: str) -> bool:
+        """Say whether it can use memory on a device, which the framework named `allocator` owns."""
 
     def convert(self, plan: Convert) -> None: ...
 

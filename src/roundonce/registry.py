@@ -15,8 +15,12 @@ from roundonce.plans import Backend
 HOST = "cpu"
 
 # Each is a module that follows the `Backend` protocol, imported on first use.
-BACKEND_MODULES = {"cpu": "roundonce.backends.cpu", "reference": "roundonce.backends.reference"}
-DEVICE_BACKENDS = {HOST: "cpu"}
+BACKEND_MODULES = {
+    "cpu": "roundonce.backends.cpu",
+    "reference": "roundonce.backends.reference",
+    "triton": "roundonce.backends.triton",
+}
+DEVICE_BACKENDS = {HOST: "cpu", "cuda": "triton", "xpu": "triton"}
 
 # The primitives that each operator is planned over.
 OPERATORS = {
@@ -60,6 +64,15 @@ def current_settings() -> Settings:
 @functools.cache
 def _load(backend: str) -> Backend:
     return cast(Backend, importlib.import_module(BACKEND_MODULES[backend]))
+
+
+@functools.cache
+def _missing_package(backend: str) -> str | None:
+    try:
+        _load(backend)
+    except ModuleNotFoundError as error:
+        return error.name
+    return None
 
 
 @functools.cache
@@ -115,24 +128,28 @@ def supported(backend: str | None = None, profile: str | None = None) -> dict[st
     """
     _check_target(backend, profile)
     name = backend or _state.settings.backend or DEVICE_BACKENDS[HOST]
+    if _missing_package(name):
+        return {operator: set() for operator in OPERATORS}
     return {operator: {dtype.name for dtype in _types(name, operator)} for operator in OPERATORS}
 
 
-def choose(operator: str, dtype: DType, device: str, stacklevel: int) -> tuple[Backend, str]:
+def choose(operator: str, dtype: DType, device: str, allocator: str, stacklevel: int) -> tuple[Backend, str]:
     """Return the back end for a call, and the device on which it wants the arrays."""
     settings = _state.settings
     kind = device.partition(":")[0]
     name = settings.backend or DEVICE_BACKENDS.get(kind)
     if name is None:
         reason = f"there is no back end for {operator} on {kind} devices"
+    elif missing := _missing_package(name):
+        reason = f"the {name} back end, for {operator}, needs the package {missing}"
     elif dtype not in _types(name, operator):
         reason = f"the {name} back end does not take {operator} of {dtype}"
-    elif (backend := _load(name)).runs_on(device):
+    elif (backend := _load(name)).runs_on(device, allocator):
         return backend, device
-    elif backend.runs_on(HOST):
+    elif backend.runs_on(HOST, allocator):
         return backend, HOST
     else:
-        reason = f"the {name} back end does not run {operator} on {kind} devices"
+        reason = f"the {name} back end does not run {operator} on {allocator}'s {kind} arrays"
 
     if settings.fallback == "error":
         raise UnsupportedError(f'{reason}, and fallback="error" forbids computing it on the CPU')

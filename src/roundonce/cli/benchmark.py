@@ -1,63 +1,64 @@
-"""`roundonce bench`."""
+"""`roundonce bench`: which measurements make a run."""
 
+import contextlib
+import importlib.metadata
 import platform
-import statistics
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Collection
+from typing import Any
 
-import numpy as np
 import torch
-from rich.table import Table
 
 import roundonce as ro
-from roundonce.backends.cpu import target
-from roundonce.cli.display import console, milliseconds, new_table, percent, progress
-from roundonce.cli.rows import rows
+from roundonce.cli import contest, costs, peers
+from roundonce.cli.data import Data
+from roundonce.cli.display import progress
+from roundonce.cli.rows import MAIN_ROWS, MOVING_ROWS, OTHER_ROWS
 from roundonce.cli.sizes import SHAPES, Size
-from roundonce.cli.timing import median_seconds
-from roundonce.cli.workload import as_float64, relative_error, rounded_once
-from roundonce.dtypes import as_dtype
-
-_ROUNDS = 9
 
 
-class WrongResultError(Exception):
-    """One of our results is not the exact answer rounded once."""
+def _hardware(device: str) -> str:
+    if device != "cpu":
+        return str(torch.get_device_module(device).get_device_name(device))
+    from roundonce.backends.cpu import target
+
+    return f"{platform.machine()} ({target.CPU}), {ro.get_num_threads()} threads"
 
 
-def _measure(size: Size, dtype: str, say: Callable[[str], None]) -> Table:
-    table = new_table(dtype, "row", "ours\nms", "ours\nerror", "stock\nms", "stock\nerror", "speed-\nup")
-    speedups = []
-    for row in rows(SHAPES[size], dtype):
-        say(f"{dtype} {row.name}")
-        tensors, exact = row.tensors(), row.exact()
-        ours, stock = partial(row.ours, *tensors), partial(row.torch, *tensors)
-        result = ours()
-        if not np.array_equal(as_float64(result), rounded_once(exact, as_dtype(result.dtype))):
-            raise WrongResultError(f"{row.name} in {dtype} is not the exact answer rounded once")
-        our_error, stock_error = (percent(relative_error(each, exact)) for each in (result, stock()))
-        our_time, stock_time = median_seconds({"ours": ours, "stock": stock}, _ROUNDS).values()
-        speedups.append(stock_time / our_time)
-        table.add_row(
-            row.name,
-            milliseconds(our_time),
-            our_error,
-            milliseconds(stock_time),
-            stock_error,
-            f"{speedups[-1]:.2f}",
-        )
-    table.add_section()
-    table.add_row("geometric mean", "", "", "", "", f"{statistics.geometric_mean(speedups):.2f}")
-    return table
+def run(size: Size, device: str, operators: Collection[str]) -> dict[str, Any]:
+    """Return the figures, in the form that `--json` prints."""
 
+    def is_wanted(row: str) -> bool:
+        return not operators or row.split()[0] in operators
 
-def run(size: Size) -> None:
+    shapes, on_host = SHAPES[size], device == "cpu"
+    main = list(filter(is_wanted, MAIN_ROWS))
+    packages = ["numpy", "torch", *(peers.installed_extras() if on_host else ["triton"])]
+    figures: dict[str, Any] = {
+        "size": size.value,
+        "hardware": _hardware(device),
+        "versions": {
+            each: importlib.metadata.version(each.replace("paddle", "paddlepaddle")) for each in packages
+        },
+    }
     torch.set_num_threads(ro.get_num_threads())
-    console.print(
-        f"Size {size}, {ro.get_num_threads()} threads, {platform.machine()} ({target.CPU}). "
-        f"Stock is PyTorch {torch.__version__}.\n"
-    )
-    for dtype in ("bfloat16", "float16", "float32"):
-        with progress() as say:
-            table = _measure(size, dtype, say)
-        console.print(table)
+    with contextlib.ExitStack() as stack:
+        say = stack.enter_context(progress())
+        remotes = stack.enter_context(peers.remotes(ro.get_num_threads())) if on_host else []
+        # On a device PyTorch does not wait to hear of a bad index, so neither do we.
+        stack.enter_context(ro.use(check_indices=on_host, fallback="error"))
+
+        def measure(dtype: str, name: str) -> dict[str, Any]:
+            say(f"{dtype} {name}")
+            return contest.run(name, Data(shapes, dtype), device, remotes)._asdict()
+
+        figures["rows"] = [measure(dtype, name) for dtype in ("bfloat16", "float16") for name in main]
+        figures["rows"] += [measure("float32", name) for name in main if name not in MOVING_ROWS]
+        if on_host:
+            figures["other_shapes"] = [measure("bfloat16", name) for name in filter(is_wanted, OTHER_ROWS)]
+            say("small calls, hard data, growth and memory")
+            figures["small_calls"] = [each._asdict() for each in costs.small_calls(shapes, is_wanted)]
+            figures["strains"] = [costs.strain(name, shapes)._asdict() for name in main]
+            if not operators:
+                say("start-up")
+                figures["start_up"] = costs.start_up()._asdict()
+    return figures

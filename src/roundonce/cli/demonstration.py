@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from rich.table import Table
 
 import roundonce as ro
 from roundonce.cli import layer
 from roundonce.cli.display import console, milliseconds, new_table, percent, progress
-from roundonce.cli.timing import median_seconds
+from roundonce.cli.timing import median_seconds, sampler
 from roundonce.cli.words import MOST_WORDS, Text
 from roundonce.cli.workload import Workload, relative_error
 
@@ -21,10 +22,12 @@ _ROUNDS = 3
 def _contenders(step: Workload, has_torch: bool) -> dict[str, Callable[[], Any]]:
     contenders: dict[str, Callable[[], Any]] = {
         "ours": partial(step.ours, *step.inputs),
-        "NumPy": partial(step.numpy, *step.inputs),
+        "NumPy": partial(step.peers["numpy"], np, *step.inputs),
     }
     if has_torch:
-        contenders["PyTorch"] = partial(step.torch, *step.tensors())
+        contenders["PyTorch"] = partial(
+            step.peers["torch"], importlib.import_module("torch"), *step.tensors()
+        )
     return contenders
 
 
@@ -36,14 +39,15 @@ def _run_layer(text: Text, dtype: str, say: Callable[[str], None]) -> Table:
     with contextlib.suppress(StopIteration):
         while True:
             step = steps.send(result)
-            say(f"{dtype} {step.name}: compiling its kernels if they are new, then timing")
+            say(f"{dtype} {step.operator}: compiling its kernels if they are new, then timing")
             contenders = _contenders(step, has_torch)
             results = {name: function() for name, function in contenders.items()}
-            seconds, exact = median_seconds(contenders, _ROUNDS), step.exact()
+            exact = step.exact()
+            seconds = median_seconds({name: sampler(each) for name, each in contenders.items()}, _ROUNDS)
             cells = [
                 (milliseconds(seconds[name]), percent(relative_error(results[name], exact))) for name in names
             ]
-            table.add_row(step.name, *(cell for pair in cells for cell in pair))
+            table.add_row(step.operator, *(cell for pair in cells for cell in pair))
             result = results["ours"]
     return table
 

@@ -11,6 +11,11 @@ from rich.table import Table
 console = Console(markup=False, emoji=False, highlight=False)
 
 
+def print_whole(part: Table | str) -> None:
+    """Print at full width, since a table that is squeezed to fit loses digits."""
+    Console(markup=False, emoji=False, highlight=False, width=max(console.width, 130)).print(part)
+
+
 def new_table(title: str, first_column: str, *number_columns: str) -> Table:
     table = Table(
         title=title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True

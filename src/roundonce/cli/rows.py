@@ -1,131 +1,119 @@
-"""The benchmark's rows."""
+"""The benchmark's rows. A row's name begins with its operator's."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-import roundonce as ro
-from roundonce.cli.layer import cast
-from roundonce.cli.sizes import Shapes
-from roundonce.cli.workload import Workload, added_at, summed_by_id
+from roundonce.cli import spellings as spell
+from roundonce.cli.data import Data
+from roundonce.cli.workload import Workload
 
-_SEGMENT_WIDTH = 64
 _REPS = (16, 4)
 
 
-def _overwritten(x: NDArray[Any], index: Any, values: NDArray[Any]) -> NDArray[Any]:
-    result = x.copy()
-    result[index] = values
-    return result
+def _zipf(data: Data) -> spell.Array:
+    return data.zipf(data.shapes.table[0], data.shapes.ids)
 
 
-def _sum(name: str, x: NDArray[Any], axis: int | None) -> Workload:
-    return Workload(name, (x,), lambda x: ro.sum(x, axis), lambda x: x.sum(axis), lambda x: x.sum(axis))
+def _table_grad(data: Data, ids: spell.Array, rows: int = 0) -> Workload:
+    return spell.embedding_grad(data.terms(len(ids), data.shapes.table[1]), ids, rows or data.shapes.table[0])
 
 
-def _embedding_grad(kind: str, grad: NDArray[Any], ids: NDArray[Any], rows: int) -> Workload:
-    return Workload(
-        f"embedding_grad, {kind}",
-        (grad, ids),
-        lambda grad, ids: ro.embedding_grad(grad, ids, rows),
-        lambda grad, ids: summed_by_id(grad, ids, rows),
-        lambda grad, ids: torch.ops.aten.embedding_dense_backward(grad, ids, rows, -1, False),
+def _points(data: Data, accumulate: bool) -> Workload:
+    grid, count = data.shapes.grid, data.shapes.points
+    indices = [data.uniform(extent, count, axis) for axis, extent in enumerate(grid)]
+    return spell.index_put(data.normal(*grid), indices, data.terms(count), accumulate)
+
+
+def _segments(data: Data, width: int) -> Workload:
+    count, segments = data.shapes.segment_rows, data.shapes.segments
+    return spell.segment_sum(data.terms(count, width), data.uniform(segments, count), segments)
+
+
+MAIN_ROWS: dict[str, Callable[[Data], Workload]] = {
+    "cast down": lambda data: spell.cast(data.single(*data.shapes.matrix), data.dtype),
+    "cast up": lambda data: spell.cast(data.normal(*data.shapes.matrix), "float32"),
+    "sum all": lambda data: spell.sum(data.terms(*data.shapes.matrix), None),
+    "sum axis 0": lambda data: spell.sum(data.terms(*data.shapes.matrix), 0),
+    "sum axis 1": lambda data: spell.sum(data.terms(*data.shapes.matrix), 1),
+    "mean axis 1": lambda data: spell.mean(data.terms(*data.shapes.matrix), 1),
+    "embedding": lambda data: spell.embedding(_zipf(data), data.normal(*data.shapes.table)),
+    "embedding_grad Zipf": lambda data: _table_grad(data, _zipf(data)),
+    "embedding_grad uniform": lambda data: _table_grad(
+        data, data.uniform(data.shapes.table[0], data.shapes.ids)
+    ),
+    "embedding_grad sorted": lambda data: _table_grad(data, np.sort(_zipf(data))),
+    "embedding_grad equal": lambda data: _table_grad(
+        data, np.full(data.shapes.ids, data.shapes.table[0] // 2)
+    ),
+    "index_put add rows": lambda data: spell.index_put(
+        data.normal(*data.shapes.table),
+        [_zipf(data)],
+        data.terms(data.shapes.ids, data.shapes.table[1]),
+        True,
+    ),
+    "index_put add points": lambda data: _points(data, accumulate=True),
+    "index_put set points": lambda data: _points(data, accumulate=False),
+    "segment_sum": lambda data: _segments(data, 64),
+    "tile": lambda data: spell.tile(data.normal(*data.shapes.tile), _REPS),
+    "tile_grad": lambda data: spell.tile_grad(
+        data.terms(*np.multiply(_REPS, data.shapes.tile).tolist()), _REPS
+    ),
+}
+MOVING_ROWS = {"cast down", "cast up", "embedding", "index_put set points", "tile"}  # the others sum
+
+
+def _odd(data: Data) -> tuple[int, int]:
+    return data.shapes.matrix[0] - 1, data.shapes.matrix[1] - 3
+
+
+def _split(data: Data, *last: int) -> spell.Array:
+    """Return about a matrix's worth of values, in a shape that ends as given."""
+    return data.normal(int(np.prod(data.shapes.matrix) // np.prod(last)), *last)
+
+
+def _narrow_lookup(data: Data, width: int) -> Workload:
+    shapes = data.shapes
+    return spell.embedding(
+        data.uniform(shapes.segments, shapes.segment_rows), data.normal(shapes.segments, width)
     )
 
 
-def _index_put(name: str, x: NDArray[Any], value: NDArray[Any], indices: Any, accumulate: bool) -> Workload:
-    return Workload(
-        name,
-        (x, value, *indices),
-        lambda x, value, *indices: ro.index_put(x, indices, value, accumulate=accumulate),
-        lambda x, value, *indices: (added_at if accumulate else _overwritten)(x, indices, value),
-        lambda x, value, *indices: x.index_put(indices, value, accumulate=accumulate),
-    )
+def _mostly_zero(data: Data) -> Workload:
+    grad = data.normal(data.shapes.ids, data.shapes.table[1])
+    grad[data.uniform(100, grad.size).reshape(grad.shape) > 0] = 0
+    return spell.embedding_grad(grad, _zipf(data), data.shapes.table[0])
 
 
-def _tile_grad(grad: NDArray[Any], shape: tuple[int, int]) -> Workload:
-    def backward(grad: torch.Tensor) -> torch.Tensor:
-        return torch.autograd.grad(tiled, x, grad, retain_graph=True)[0]
-
-    x = torch.zeros(shape, dtype=getattr(torch, grad.dtype.name), requires_grad=True)
-    tiled = x.tile(_REPS)
-    return Workload(
-        "tile_grad",
-        (grad,),
-        lambda grad: ro.tile_grad(grad, shape, _REPS),
-        lambda grad: grad.reshape(_REPS[0], shape[0], _REPS[1], shape[1]).sum((0, 2)),
-        backward,
-    )
+def _segments_with(data: Data, ids: spell.Array) -> Workload:
+    return spell.segment_sum(data.normal(len(ids), 8), ids, data.shapes.segments)
 
 
-def rows(shapes: Shapes, dtype: str) -> Iterator[Workload]:
-    """Make the rows one at a time, as they are large. float32 has only those that sum."""
-    rng = np.random.default_rng(0)
-    moves_too = dtype != "float32"
+# Shapes that users have and the main rows do not.
+OTHER_ROWS: dict[str, Callable[[Data], Workload]] = {
+    "cast odd": lambda data: spell.cast(data.single(*_odd(data)), data.dtype),
+    "cast transposed": lambda data: spell.cast(data.single(*data.shapes.matrix).T, data.dtype),
+    "sum odd, axis 0": lambda data: spell.sum(data.normal(*_odd(data)), 0),
+    "sum odd, axis 1": lambda data: spell.sum(data.normal(*_odd(data)), 1),
+    "sum transposed": lambda data: spell.sum(data.normal(*data.shapes.matrix).T, 0),
+    "sum last axis of 3": lambda data: spell.sum(_split(data, 3), 1),
+    "sum first axis of 3": lambda data: spell.sum(_split(data, 3).reshape(3, -1), 0),
+    "sum middle axis": lambda data: spell.sum(_split(data, 32, 96), 1),
+    "embedding width 1": lambda data: _narrow_lookup(data, 1),
+    "embedding width 8": lambda data: _narrow_lookup(data, 8),
+    "embedding_grad odd": lambda data: spell.embedding_grad(
+        data.normal(data.shapes.ids, data.shapes.table[1] - 1), _zipf(data), data.shapes.table[0]
+    ),
+    "embedding_grad 2 rows": lambda data: _table_grad(data, data.uniform(2, data.shapes.ids), 2),
+    "embedding_grad 99% zero": _mostly_zero,
+    "segment_sum width 1": lambda data: _segments(data, 1),
+    "segment_sum width 8": lambda data: _segments(data, 8),
+    "segment_sum sorted": lambda data: _segments_with(
+        data, np.sort(data.uniform(data.shapes.segments, data.shapes.segment_rows))
+    ),
+    "segment_sum equal": lambda data: _segments_with(data, np.ones(data.shapes.segment_rows, np.int64)),
+    "tile transposed": lambda data: spell.tile(data.normal(*data.shapes.tile).T, _REPS),
+}
 
-    def normal(*shape: int) -> Any:
-        return ro.cast(rng.standard_normal(shape, np.float32), dtype)
-
-    matrix = normal(*shapes.matrix)
-    if moves_too:
-        yield cast("cast down", rng.standard_normal(shapes.matrix, np.float32), dtype)
-        yield cast("cast up", matrix, "float32")
-    yield _sum("sum all", matrix, None)
-    yield _sum("sum axis 0", matrix, 0)
-    yield _sum("sum axis 1", matrix, 1)
-    yield Workload(
-        "mean axis 1",
-        (matrix,),
-        lambda x: ro.mean(x, 1),
-        lambda x: x.mean(1),
-        lambda x: x.mean(1),
-        lambda x: x.sum(1),
-        shapes.matrix[1],
-    )
-
-    count, width = shapes.table
-    table, grad = normal(count, width), normal(shapes.ids, width)
-    frequencies = 1 / (1 + rng.permutation(count))
-    zipf = rng.choice(count, shapes.ids, p=frequencies / frequencies.sum())
-    if moves_too:
-        yield Workload(
-            "embedding",
-            (zipf, table),
-            ro.embedding,
-            lambda ids, w: w[ids],
-            lambda ids, w: torch.embedding(w, ids),
-        )
-    yield _embedding_grad("Zipf", grad, zipf, count)
-    yield _embedding_grad("uniform", grad, rng.integers(count, size=shapes.ids), count)
-    yield _embedding_grad("sorted", grad, np.sort(zipf), count)
-    yield _embedding_grad("all equal", grad, np.full(shapes.ids, count // 2), count)
-    yield _index_put("index_put, add rows", table, grad, [zipf], True)
-
-    grid, values = normal(*shapes.grid), normal(shapes.points)
-    points = [rng.integers(extent, size=shapes.points) for extent in shapes.grid]
-    yield _index_put("index_put, add points", grid, values, points, True)
-    if moves_too:
-        yield _index_put("index_put, set points", grid, values, points, False)
-
-    yield Workload(
-        "segment_sum",
-        (
-            normal(shapes.segment_rows, _SEGMENT_WIDTH),
-            rng.integers(shapes.segments, size=shapes.segment_rows),
-        ),
-        lambda data, ids: ro.segment_sum(data, ids, shapes.segments),
-        lambda data, ids: summed_by_id(data, ids, shapes.segments),
-        lambda data, ids: data.new_zeros(shapes.segments, _SEGMENT_WIDTH).index_add_(0, ids, data),
-    )
-    if moves_too:
-        yield Workload(
-            "tile",
-            (normal(*shapes.tile),),
-            lambda x: ro.tile(x, _REPS),
-            lambda x: np.tile(x, _REPS),
-            lambda x: x.tile(_REPS),
-        )
-    yield _tile_grad(normal(_REPS[0] * shapes.tile[0], _REPS[1] * shapes.tile[1]), shapes.tile)
+ROWS = MAIN_ROWS | OTHER_ROWS
+OPERATORS = sorted({name.split()[0] for name in ROWS})

@@ -60,8 +60,12 @@ def empty(shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
     return View(array.ctypes.data, shape, strides, dtype, array)
 
 
-def from_numpy(array: Any) -> Any:
+def from_numpy(array: Any, device: str) -> Any:
     return array
+
+
+def arange(count: int, device: str) -> Any:
+    return np.arange(count)
 
 
 def to_device(array: Any, device: str) -> Any:

@@ -74,10 +74,17 @@ def empty(shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
     return View(address, shape, strides, dtype, array)
 
 
-def from_numpy(array: Any) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def from_numpy(array: Any, device: str) -> torch.Tensor:
+    bits = array.view(f"i{array.itemsize}")
+    if array.ndim:
+        tensor = torch.from_numpy(bits).to(device)
+    else:  # a copy from the host would wait for the device, and break a graph capture
+        tensor = torch.full((), bits.item(), dtype=getattr(torch, bits.dtype.name), device=device)
+    return tensor.view(getattr(torch, array.dtype.name))
+
+
+def arange(count: int, device: str) -> torch.Tensor:
+    return torch.arange(count, device=device)
 
 
 def to_device(array: torch.Tensor, device: str) -> torch.Tensor:

@@ -36,14 +36,16 @@ class Call:
         self._home = self._device = frontend.device(array)
         self.data = self._check_data(frontend.view(array, name), name)
         self._out_view = None if out is None else self._view_out(out)
-        self.backend, self._device = registry.choose(operator, self.data.dtype, self._home, stacklevel=3)
+        self.backend, self._device = registry.choose(
+            operator, self.data.dtype, self._home, frontend.NAME, stacklevel=3
+        )
         if self._device != self._home:
             self.data = self._view(array, name)
 
     def operand(self, value: Any, name: str, *, floats: bool = False) -> View:
         """View a further array of data, or Python numbers."""
         if literals.is_literal(value):
-            view = self.constant(
+            view = self._constant(
                 (literals.float_array if floats else literals.value_array)(value, name), name
             )
         else:
@@ -54,21 +56,23 @@ class Call:
 
     def index(self, value: Any, name: str, *, masks: bool = False) -> View:
         if literals.is_literal(value):
-            view = self.constant(literals.index_array(value, name), name)
+            view = self._constant(literals.index_array(value, name), name)
         else:
             view = self._view(self._check_kin(value, name), name)
         if view.dtype.is_float or (view.dtype.kind == "bool" and not masks):
             raise TypeError(f"{name} must hold integers, not {view.dtype}")
         return view
 
-    def constant(self, numpy_array: Any, name: str) -> View:
-        array = self.frontend.to_device(self.frontend.from_numpy(numpy_array), self._device)
-        return self.frontend.view(array, name)
+    def _constant(self, numpy_array: Any, name: str) -> View:
+        return self.frontend.view(self.frontend.from_numpy(numpy_array, self._device), name)
+
+    def arange(self, count: int) -> View:
+        return self.frontend.view(self.frontend.arange(count, self._device), "positions")
 
     def locate(self, shape: Shape, *indices: Index, skip: int = NO_ROW, last_only: bool = False) -> Keys:
         check_size(shape, "the index")
         check = registry.current_settings().check_indices
-        return self.backend.locate(Locate(shape, indices, check, skip, last_only))
+        return self.backend.locate(Locate(shape, indices, self._device, check, skip, last_only))
 
     def result_type(self, dtype: Any, default: DType) -> DType:
         if dtype is None:

@@ -6,16 +6,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from roundonce.dtypes import FLOAT64
+from roundonce.dtypes import BY_NAME, FLOAT64
 
 _EXACT_INTEGERS = 2**FLOAT64.precision
+_NESTING = (list, tuple, range)
+_MOST_AXES = 64
 
 
 def is_literal(value: object) -> bool:
-    return isinstance(value, int | float | list | tuple | range | np.generic)
+    return isinstance(value, (int, float, np.generic, *_NESTING))
+
+
+def _leaf_types(literal: Any, depth: int = 0) -> set[type]:
+    if not isinstance(literal, _NESTING) or depth == _MOST_AXES:
+        return {type(literal)}
+    kinds = set(map(type, literal))
+    if any(issubclass(kind, _NESTING) for kind in kinds):
+        return set().union(*(_leaf_types(each, depth + 1) for each in literal))
+    return kinds
 
 
 def _array(literal: Any, name: str) -> NDArray[Any]:
+    # NumPy would merge arrays, and its own narrow floats, by conversions that can change a value.
+    kinds = _leaf_types(literal)
+    for kind in kinds:
+        is_plain = issubclass(kind, int | float | np.integer | np.bool_)
+        if not (is_plain or (issubclass(kind, np.generic) and len(kinds) == 1)):
+            raise TypeError(f"{name} must be an array or Python numbers, but holds a {kind.__name__}")
     try:
         return np.array(literal)
     except ValueError as error:
@@ -56,8 +73,8 @@ def value_array(literal: Any, name: str) -> NDArray[Any]:
         if len(integers) < array.size or any(not -(2**63) <= value < 2**63 for value in integers):
             raise TypeError(f"{name} must hold floats, bools or integers that fit int64")
         return array.astype(np.int64)
-    elif array.dtype.kind in "USMmc":
-        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    elif array.dtype.name not in BY_NAME:
+        raise TypeError(f"{name} must hold real numbers of a supported type, not {array.dtype}")
     return array
 
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from roundonce.arguments import Shape, as_axis, as_count
 from roundonce.dtypes import DType
 from roundonce.ops.call import Array, Call
@@ -61,7 +59,7 @@ def _check_scatter_shapes(shape: Shape, index: Shape, source: Shape, axis: int) 
 
 def _own_positions(call: Call, shape: Shape, axis: int) -> View:
     """Return an array of `shape` in which each element is its own position along `axis`."""
-    steps = call.constant(np.arange(0 if 0 in shape else shape[axis]), "index")
+    steps = call.arange(0 if 0 in shape else shape[axis])
     return steps.restride(shape, [steps.dtype.size * (each == axis) for each in range(len(shape))])
 
 
@@ -76,6 +74,8 @@ def scatter_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array 
     axis = as_axis(axis, len(shape))
     positions = _at_least_1d(call.index(index, "index"))
     terms = _at_least_1d(call.operand(source, "source"))
+    if positions.size == 0:  # as in PyTorch, its shape then does not matter
+        positions, terms = (view.restride([0] * len(shape), [0] * len(shape)) for view in (positions, terms))
     _check_scatter_shapes(shape, positions.shape, terms.shape, axis)
     terms = terms.restride(positions.shape, terms.strides)
 

@@ -79,7 +79,7 @@ def select(call: Call, shape: Shape, indices: Any) -> Selection:
             if not is_mask:
                 found.append(Index(name, view, shape[axis], wraps=True))
             elif view.shape == shape[axis:end]:
-                found.append(Index(name, call.backend.nonzero(view), view.size))
+                found.append(Index(name, call.backend.nonzero(view), view.size, ascends=True))
             else:
                 raise ValueError(
                     f"{name} is a mask of shape {view.shape}, over axes of shape {shape[axis:end]}"

@@ -1,15 +1,17 @@
 """Index bookkeeping: from indices and masks to keys, and from keys to sorted groups."""
 
 import math
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from roundonce.backends.cpu import jobs
 from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for
 from roundonce.backends.cpu.layout import flat, key_list, mover
 from roundonce.backends.cpu.moves import convert
 from roundonce.backends.host import host_array
+from roundonce.backends.steps import first_bad_index
 from roundonce.dtypes import INT32, INT64
 from roundonce.plans import NO_ROW, Convert, Keys, Locate
 from roundonce.views import View
@@ -31,8 +33,8 @@ def sort(keys: Keys) -> Pairs:
     workers = workers_for(source.length * _WORK_PER_KEY)
     # A digit's counters must not outnumber the keys, or the time would depend on the table's size.
     widest = min(max((source.length // workers).bit_length(), 6), _WIDEST_DIGIT)
-    key_bits = max((keys.bound - 1).bit_length(), 1)
-    passes = -(-key_bits // widest)
+    key_bits = 0 if keys.ascends else max((keys.bound - 1).bit_length(), 1)
+    passes = max(-(-key_bits // widest), 1)
     bits = -(-key_bits // passes)
     counts = host_array((workers << bits,), INT64)
     buffers = [host_array((source.length, 2), keys.rows.dtype) for _ in range(min(passes, 2))]
@@ -45,15 +47,10 @@ def sort(keys: Keys) -> Pairs:
     return Pairs(source, pairs)
 
 
-def _raise_first_bad_index(plan: Locate) -> NoReturn:
-    for index in plan.indices:
-        copy = host_array(plan.shape, INT64)
-        convert(Convert(copy, index.values))
-        values = copy.owner.view(np.uint64) if index.values.dtype.kind == "uint" else copy.owner
-        is_bad = (values < (-index.extent if index.wraps else 0)) | (values >= index.extent)
-        if is_bad.any():
-            raise index.out_of_range(int(values[is_bad.argmax()]))
-    raise IndexError("an index was out of range, and then changed while the call was running")
+def _on_host(values: View) -> NDArray[np.int64]:
+    copy = host_array(values.shape, INT64)
+    convert(Convert(copy, values))
+    return np.asarray(copy.owner)
 
 
 def locate(plan: Locate) -> Keys:
@@ -66,15 +63,15 @@ def locate(plan: Locate) -> Keys:
         jobs.IndexColumn(
             flat(values, mover(values.dtype, INT64)), extent, wraps and values.dtype.kind != "uint"
         )
-        for _, values, extent, wraps in plan.indices
+        for _, values, extent, wraps, _ in plan.indices
     ]
     workers = workers_for(length * _WORK_PER_KEY)
     job = jobs.LocateJob(key_list(Keys(rows, 0)), tasks_for(workers), plan.skip, len(columns), tuple(columns))
     runner = Runner("locating.locate", job, workers).run(job.chunks)
     if plan.check and runner["failed"]:
-        _raise_first_bad_index(plan)
-    keys = Keys(rows, runner["bound"])
-    if plan.last_only:
+        raise first_bad_index(plan, _on_host)
+    keys = Keys(rows, runner["bound"], plan.ascends)
+    if plan.last_only and not keys.ascends:
         pairs = sort(keys)
         Runner("grouping.walk_runs", jobs.RunsJob(pairs.entries, rows.address, 0), 1).run(1, jobs.KEEP_LAST)
     return keys

@@ -12,6 +12,8 @@ BLOCK = 512  # rows or terms listed
 STRIP = 4096  # consecutive terms that are folded into one sum
 SCRATCH_BYTES = 256 * 1024
 
+CACHE_LINE = 64
+
 
 class Axes(list[int]):
     """A strided layout as words: the number of axes, then each one's extent and stride, fastest first."""
@@ -85,7 +87,7 @@ class Rounding(NamedTuple):
     min_exponent: int
     lowest_exponent: int  # of the fixed-point accumulator's last bit
     limbs: int  # of 32 bits each, in that accumulator
-    may_overflow: int  # whether finite terms can overflow float64
+    trusts_specials: int  # whether an infinity or a NaN in a float64 sum must be the answer
 
 
 class SumJob(NamedTuple):

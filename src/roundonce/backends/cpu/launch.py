@@ -4,16 +4,16 @@ import functools
 import threading
 from typing import Any
 
-import numpy as np
-
 from roundonce.backends.cpu import teams
-from roundonce.backends.cpu.jobs import SCRATCH_BYTES, Launch, pack
+from roundonce.backends.cpu.jobs import CACHE_LINE, SCRATCH_BYTES, Launch, pack
 from roundonce.backends.cpu.loader import kernel
+from roundonce.backends.host import host_array
+from roundonce.dtypes import INT8
 from roundonce.threads import get_num_threads
+from roundonce.views import View
 
 BYTES_PER_WORKER = 128 * 1024  # less work than this does not pay for waking a thread
 TASKS_PER_WORKER = 8  # enough to even out threads that run at different speeds
-_CACHE_LINE = 64
 
 
 def workers_for(work_bytes: int) -> int:
@@ -28,14 +28,11 @@ class _Scratch(threading.local):
     """Each calling thread keeps buffers for the largest team that it has led."""
 
     workers = 0
-    address = 0
 
-    def reserve(self, workers: int) -> int:
+    def reserve(self, workers: int) -> View:
         if workers > self.workers:
-            memory = np.empty(workers * SCRATCH_BYTES + _CACHE_LINE, np.uint8)
-            address = memory.ctypes.data
-            self.memory, self.address, self.workers = memory, address + -address % _CACHE_LINE, workers
-        return self.address
+            self.memory, self.workers = host_array((workers * SCRATCH_BYTES + CACHE_LINE,), INT8), workers
+        return self.memory
 
 
 _scratch = _Scratch()
@@ -47,7 +44,7 @@ def _worker() -> Any:
 
 
 class Runner:
-    """A job, packed for its kernel."""
+    """A job, packed for a daemon's kernel."""
 
     def __init__(self, name: str, job: Any, workers: int) -> None:
         self._kernel = kernel(name)
@@ -59,7 +56,10 @@ class Runner:
         workers = max(1, min(self._workers, tasks))
         grain = max(1, tasks // tasks_for(workers))
         job = self._words.buffer_info()[0]
-        launch = pack(Launch(self._kernel, job, phase, tasks, grain, workers, _scratch.reserve(workers)))
+        # Held here, since Python's exit frees thread-local data while a daemon's kernel may be running.
+        scratch = _scratch.reserve(workers)
+        aligned = scratch.address + -scratch.address % CACHE_LINE
+        launch = pack(Launch(self._kernel, job, phase, tasks, grain, workers, aligned))
         teams.run(_worker(), launch.buffer_info()[0], workers)
         return self
 

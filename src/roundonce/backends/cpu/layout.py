@@ -1,51 +1,17 @@
 """From views to the loops that kernels run: merging axes, and cutting them into tasks."""
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from roundonce.backends.cpu.jobs import NO_AXES, Axes, Flat, Grid, KeyList, Strips
+from roundonce.backends.axes import Axis, axes_of, size_of
+from roundonce.backends.cpu.jobs import CACHE_LINE, NO_AXES, Axes, Flat, Grid, KeyList, Strips
 from roundonce.backends.cpu.launch import tasks_for
 from roundonce.backends.cpu.loader import kernel
 from roundonce.dtypes import INT_OF_SIZE, DType
 from roundonce.plans import Keys
 from roundonce.views import View
 
-# An extent, then its stride in each of some arrays.
-Axis: TypeAlias = tuple[int, ...]
-
-CACHE_LINE = 64
 _SCATTERED_TILE = 32  # columns that each lie on a cache line of their own must all stay in the cache
-
-
-def merge(axes: Iterable[Axis]) -> list[Axis]:
-    """Drop axes of length 1, and join neighbours that step as one. The slowest axis comes first."""
-    merged: list[Axis] = []
-    for axis in axes:
-        extent = axis[0]
-        if extent == 1:
-            continue
-        if merged and merged[-1][1:] == tuple([extent * stride for stride in axis[1:]]):
-            merged[-1] = (merged[-1][0] * extent, *axis[1:])
-        else:
-            merged.append(axis)
-    return merged
-
-
-def axes_of(view: View, start: int = 0, stop: int | None = None) -> list[Axis]:
-    return merge(zip(view.shape[start:stop], view.strides[start:stop], strict=True))
-
-
-def shared_axes(views: Sequence[View], count: int) -> list[Axis]:
-    """Return the last `count` axes of some views, in the memory order of the first."""
-    if count == 0:
-        return []
-    axes = zip(views[0].shape[-count:], *[view.strides[-count:] for view in views], strict=True)
-    return merge(sorted(axes, key=lambda axis: -abs(axis[1])))
-
-
-def size_of(axes: Sequence[Axis]) -> int:
-    return math.prod([axis[0] for axis in axes])
 
 
 def table(axes: Sequence[Axis], array: int = 0) -> Axes:

@@ -1,15 +1,12 @@
 """Jobs that move data and sum nothing: convert, gather and overwrite."""
 
+from roundonce.backends.axes import axes_of, copy_axes, shared_axes, size_of
 from roundonce.backends.cpu import jobs
 from roundonce.backends.cpu.launch import Runner, workers_for
 from roundonce.backends.cpu.layout import (
-    CACHE_LINE,
     Columns,
-    axes_of,
     key_list,
     mover,
-    shared_axes,
-    size_of,
     table,
 )
 from roundonce.backends.host import host_array
@@ -29,15 +26,9 @@ def convert(plan: Convert) -> None:
     out, source = plan
     if out.size == 0:
         return
-    rows = shared_axes([out, source], out.ndim)
-    strip = rows.pop() if rows else (1, 0, 0)
+    rows, strip = copy_axes(plan)
     planes = []
-    if abs(strip[2]) > CACHE_LINE and any(axis[2] for axis in rows):
-        # A transposition: walk down the source's fastest axis, so that its cache lines are used up.
-        fastest = min((axis for axis in rows if axis[2]), key=lambda axis: abs(axis[2]))
-        rows.remove(fastest)
-        rows.append(fastest)
-    elif strip[0] < _SHORT_STRIP and rows and rows[-1][0] >= 4 * _SHORT_STRIP:
+    if strip[0] < _SHORT_STRIP and rows and rows[-1][0] >= 4 * _SHORT_STRIP:
         planes, strip = [strip], rows.pop()
     columns = Columns(planes, strip)
     workers = workers_for(_work_bytes(out.size, out, source))
@@ -66,7 +57,7 @@ def _move_by_key(out: View, source: View, keys: Keys, phase: int) -> None:
         return
     row_rank = by_key.ndim - keys.rows.ndim
     columns = Columns.of(shared_axes([out, source], row_rank), 2)
-    workers = workers_for(_work_bytes(by_key.size, out, source) + keys.rows.size * CACHE_LINE)
+    workers = workers_for(_work_bytes(by_key.size, out, source) + keys.rows.size * jobs.CACHE_LINE)
     if phase == jobs.GATHER_ROWS:
         rows = keys.rows.size
         grid = columns.grid(_TILE, rows, workers)

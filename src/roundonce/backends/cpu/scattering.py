@@ -1,29 +1,28 @@
 """The scatter primitive: narrow rows add into a table, and all others are grouped by a sort."""
 
+from roundonce.backends.axes import axes_of, shared_axes
 from roundonce.backends.cpu import jobs, summing
 from roundonce.backends.cpu.indices import sort
 from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for
 from roundonce.backends.cpu.layout import (
-    CACHE_LINE,
     Columns,
-    axes_of,
     flat,
     key_list,
     mover,
-    shared_axes,
     table,
 )
 from roundonce.backends.cpu.moves import convert, fill, overwrite
 from roundonce.backends.host import host_array
+from roundonce.backends.steps import write_base
 from roundonce.dtypes import BOOL, FLOAT64, INT64
-from roundonce.plans import Convert, Scatter
+from roundonce.plans import Scatter
 
 _NARROW_ROW = 8
 _CELLS_PER_KEY = 2  # the most that all the tables together may have
 
 
 def _workers(plan: Scatter) -> int:
-    return workers_for(plan.source.size * plan.source.dtype.size + plan.keys.rows.size * CACHE_LINE)
+    return workers_for(plan.source.size * plan.source.dtype.size + plan.keys.rows.size * jobs.CACHE_LINE)
 
 
 def _sum_in_tables(plan: Scatter) -> bool:
@@ -58,6 +57,7 @@ def _sum_in_tables(plan: Scatter) -> bool:
     runner = Runner("tables.sum_in_tables", job, workers).run(table_count, jobs.FILL_TABLES)
     if runner["rounded"] or runner.run(job.chunks, jobs.MERGE_TABLES)["rounded"]:
         return False
+    write_base(plan, convert, fill)
     runner.run(job.chunks, jobs.WRITE_TABLE)
     return True
 
@@ -92,17 +92,14 @@ def _sum_sorted(plan: Scatter) -> None:
         tries_float64=summing.tries_float64(source.dtype, out.dtype),
         rounding=summing.rounding(out.dtype, factors, base and base.dtype),
     )
-    summing.run_sums(job, workers)
+    summing.run_sums(job, workers, lambda: write_base(plan, convert, fill))
 
 
 def scatter(plan: Scatter) -> None:
-    if plan.base is None:
-        fill(plan.out, 0)
-    elif not plan.base.is_same(plan.out):
-        convert(Convert(plan.out, plan.base))
     if plan.keys.bound == 0 or plan.source.size == 0:
-        return
-    if plan.combine == "last":
+        write_base(plan, convert, fill)
+    elif plan.combine == "last":
+        write_base(plan, convert, fill)
         overwrite(plan.out, plan.source, plan.keys)
     elif not _sum_in_tables(plan):
         _sum_sorted(plan)

@@ -1,7 +1,7 @@
 """What the jobs of reduce and scatter have in common."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from roundonce.backends.cpu import jobs
 from roundonce.backends.cpu.launch import Runner
@@ -55,7 +55,9 @@ def rounding(result: DType, factors: Sequence[DType], base: DType | None = None)
         low, high = min(low, base_low), max(high, base_high)
     high += _TERM_COUNT_BITS
     limbs = (high - low) // 32 + 4  # a deposit touches three limbs
-    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, high > FLOAT64.max_exponent)
+    # An infinity or a NaN could come from overflow, or miss a block of int64 terms that tier 2 passed over.
+    trusts_specials = high <= FLOAT64.max_exponent and INT64 not in factors
+    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, trusts_specials)
 
 
 def tries_float64(terms: DType, result: DType) -> bool:
@@ -63,11 +65,13 @@ def tries_float64(terms: DType, result: DType) -> bool:
     return not result.is_float or (terms is not FLOAT64 and reports_rounding())
 
 
-def run_sums(job: jobs.SumJob, workers: int) -> None:
+def run_sums(job: jobs.SumJob, workers: int, before_writing: Callable[[], None] = lambda: None) -> None:
     """Run a job, letting chunks share a long row."""
     may_split = job.grid.chunks > 1 and (job.row_terms or job.terms) > job.block
     partials = host_array((2 * job.grid.tasks * jobs.PARTIAL_WORDS,), FLOAT64) if may_split else None
     job = job._replace(partials=partials.address if partials else 0, tier_counts=tier_counts.address)
-    runner = Runner("sums.sum_rows", job, workers).run(job.grid.tasks, jobs.SUM_CHUNKS)
+    runner = Runner("sums.sum_rows", job, workers)
+    before_writing()
+    runner.run(job.grid.tasks, jobs.SUM_CHUNKS)
     if may_split:
         runner.run(job.grid.tasks, jobs.JOIN_CHUNKS)

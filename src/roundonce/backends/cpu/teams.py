@@ -14,6 +14,7 @@ Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 _requests: SimpleQueue[Callable[[], None]] = SimpleQueue()
+_is_forked = False
 _helpers: list[threading.Thread] = []
 
 
@@ -26,7 +27,7 @@ def _openmp(modules_imported: int) -> Any:
     """
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        if flags & _FORKED_WITHOUT_EXEC:
+        if _is_forked or flags & _FORKED_WITHOUT_EXEC:
             return None
         library = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     except OSError:
@@ -36,7 +37,8 @@ def _openmp(modules_imported: int) -> Any:
 
 
 def _forget_threads() -> None:
-    global _requests
+    global _requests, _is_forked
+    _is_forked = True
     _openmp.cache_clear()
     _helpers.clear()
     _requests = SimpleQueue()

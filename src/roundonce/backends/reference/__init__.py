@@ -52,7 +52,7 @@ def types(primitive: str) -> frozenset[DType]:
     return frozenset(DATA_TYPES)
 
 
-def runs_on(device: str) -> bool:
+def runs_on(device: str, allocator: str) -> bool:
     return device == "cpu"
 
 

@@ -9,10 +9,11 @@ import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
+from unittest import mock
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.core import cgutils, compiler
+from numba.core import cgutils, compiler, config
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -102,7 +103,8 @@ def _link(root: _Unoptimised) -> Any:
 def optimised_module(name: str, variant: tuple[object, ...], entry: str, machine: Any) -> Any:
     """Return a kernel as LLVM code, in which only `entry` is visible."""
     module_name, function_name = name.split(".")
-    with global_compiler_lock:
+    # Switching off a program's own Numba code, to debug it, must not switch off the built-ins that we call.
+    with global_compiler_lock, mock.patch.object(config, "DISABLE_JIT", False):
         function = getattr(importlib.import_module(f"{__package__}.{module_name}"), function_name)
         if variant:
             function = function(*variant)

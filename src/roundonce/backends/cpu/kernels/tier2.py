@@ -122,7 +122,7 @@ def settle(state: Floats, results: Floats, lanes: int, rounding: Rounding) -> in
     is_narrow = rounding.precision < FLOAT64_PRECISION
     smallest_normal = power_of_two(rounding.min_exponent)
     spacer = power_of_two(FLOAT64_PRECISION - rounding.precision)
-    cannot_overflow = not rounding.may_overflow
+    trusts_specials = rounding.trusts_specials != 0
     unsettled = 0
     for lane in range(lanes):
         high, low = _two_sum(state[lane], state[LOW + lane])
@@ -132,8 +132,7 @@ def settle(state: Floats, results: Floats, lanes: int, rounding: Rounding) -> in
         below = _round_narrow(high, below, smallest_normal, spacer) if is_narrow else high + below
         above = _round_narrow(high, above, smallest_normal, spacer) if is_narrow else high + above
         agrees = (bits_of(below) == bits_of(above)) & (abs(low) + margin < math.inf)
-        # Without overflow, only an infinity or a NaN among the terms gives one, and float64 got it right.
-        is_special = cannot_overflow & (not abs(state[lane]) < math.inf)
+        is_special = trusts_specials & (not abs(state[lane]) < math.inf)
         results[lane] = state[lane] if is_special else above
         state[SLACK + lane] = 0.0 if agrees | is_special else 1.0
         unsettled += not (agrees | is_special)

@@ -1,0 +1,90 @@
+"""Index bookkeeping. Only checking indices, `nonzero` and `unique` wait for the device."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from roundonce.backends.steps import first_bad_index
+from roundonce.backends.triton import launch as launching
+from roundonce.backends.triton.jobs import Groups, IndexColumn
+from roundonce.backends.triton.kernels.locating import find_keys
+from roundonce.backends.triton.launch import TILE, as_view, by_rows, ceil_div, empty, launch, offset_type
+from roundonce.backends.triton.moves import convert
+from roundonce.dtypes import BOOL, INT32, INT64, DType
+from roundonce.plans import NO_ROW, Convert, Keys, Locate
+from roundonce.views import View
+
+
+def _copy(values: View, dtype: DType) -> torch.Tensor:
+    copy = empty(values.shape, dtype, values.owner.device)
+    convert(Convert(copy, values))
+    flat: torch.Tensor = copy.owner
+    return flat
+
+
+def _on_host(values: View) -> NDArray[np.int64]:
+    return _copy(values, INT64).cpu().numpy()
+
+
+def _differs_from_neighbour(ordered: torch.Tensor, step: int) -> torch.Tensor:
+    """Mark the first (step 1) or the last (step -1) of each run of equal keys."""
+    marks = ordered != ordered.roll(step)
+    (marks[:1] if step == 1 else marks[-1:]).fill_(True)
+    return marks
+
+
+def keep_last(keys: Keys) -> Keys:
+    if keys.ascends:
+        return keys
+    ordered, order = torch.sort(keys.rows.owner, stable=True)
+    winners = torch.empty_like(ordered)
+    winners.scatter_(0, order, ordered.masked_fill(~_differs_from_neighbour(ordered, -1), NO_ROW))
+    return Keys(as_view(winners, keys.rows.shape, keys.rows.dtype), keys.bound)
+
+
+def group(keys: Keys, piece: int) -> Groups:
+    """Sort the keys. Counting their runs would wait for the device, so list as many as there could be."""
+    ordered, order = torch.sort(keys.rows.owner, stable=True)
+    ranks = _differs_from_neighbour(ordered, 1).cumsum(0, dtype=ordered.dtype)
+    most_runs = min(keys.rows.size, keys.bound + 1)
+    starts = torch.searchsorted(ranks, torch.arange(1, most_runs + 2, dtype=ranks.dtype, device=ranks.device))
+    return Groups(ordered, order, ranks, starts, ceil_div(keys.rows.size, piece))
+
+
+def locate(plan: Locate) -> Keys:
+    length, bound = math.prod(plan.shape), math.prod([index.extent for index in plan.indices])
+    device = torch.device(plan.device)
+    keys = Keys(
+        empty(plan.shape, INT32 if max(length, bound) < launching.NARROW_LIMIT else INT64, device),
+        bound,
+        plan.ascends,
+    )
+    if length == 0:
+        return keys
+    columns = tuple(
+        IndexColumn(by_rows(values, 0), extent, extent if wraps and values.dtype.kind != "uint" else 0)
+        for _, values, extent, wraps, _ in plan.indices
+    )
+    failed = torch.zeros(1, dtype=torch.int32, device=device) if plan.check else None
+    offset = offset_type([index.values for index in plan.indices])
+    arguments = keys.rows.owner, columns, length, plan.skip, failed
+    launch(find_keys, ceil_div(length, TILE), device, *arguments, OFFSET=offset, LANES=TILE)
+    if failed is not None and failed.item():
+        raise first_bad_index(plan, _on_host)
+    return keep_last(keys) if plan.last_only else keys
+
+
+def nonzero(mask: View) -> View:
+    positions = _copy(mask, BOOL).nonzero().flatten()
+    return as_view(positions, tuple(positions.shape), INT64)
+
+
+def unique(keys: Keys) -> tuple[View, Keys]:
+    distinct, ranks = torch.unique(keys.rows.owner, sorted=True, return_inverse=True)
+    skipped = int((distinct[:1] == NO_ROW).sum())  # it sorts first, and its rank becomes NO_ROW
+    rows = distinct[skipped:].to(torch.int64)
+    return as_view(rows, tuple(rows.shape), INT64), Keys(
+        as_view(ranks - skipped, keys.rows.shape, INT64), len(rows)
+    )

@@ -1,0 +1,54 @@
+"""Finding, loading and storing elements."""
+
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+# Triton evaluates a kernel's annotations, and accepts only its own types there.
+Tensor: TypeAlias = tl.tensor
+Record: TypeAlias = tl.tuple
+
+
+@triton.constexpr_function
+def bits_type(dtype: Any) -> Any:
+    if dtype.is_floating():
+        return tl.dtype(f"int{dtype.primitive_bitwidth}")
+    return tl.uint8 if dtype.is_bool() else dtype
+
+
+@triton.jit
+def offset_of(position: Tensor, layout: Record) -> Tensor:
+    offset = position * 0
+    for i in tl.static_range(0, len(layout) - 1, 2):
+        offset += position % layout[i + 1] * layout[i]
+        position = position // layout[i + 1]
+    return offset + position * layout[len(layout) - 1]
+
+
+@triton.jit
+def _pointers(array: Record, offset: Tensor, column: Tensor) -> Tensor:
+    memory = array.memory.to(tl.pointer_type(bits_type(array.memory.dtype.element_ty)))
+    if len(array.columns) > 0:
+        offset = offset + offset_of(column, array.columns)
+    return memory + offset
+
+
+@triton.jit
+def load(array: Record, offset: Tensor, is_live: Tensor, column: Tensor, width: Tensor) -> Tensor:
+    """Return the bits of some columns of the rows at `offset`, or zeros for a row that is not live."""
+    if len(array.columns) > 0:
+        is_live = is_live & (column < width)
+    bits = tl.load(_pointers(array, offset, column), mask=is_live)
+    return tl.where(is_live, bits, 0)
+
+
+@triton.jit
+def store(array: Record, row: Tensor, is_live: Tensor, column: Tensor, width: Tensor, bits: Tensor) -> None:
+    pointers = _pointers(array, offset_of(row, array.rows) + column * 0, column)
+    tl.store(pointers, bits, mask=is_live & (column < width))
+
+
+@triton.jit
+def load_word(pointers: Tensor, is_live: Tensor, otherwise: tl.constexpr) -> Tensor:
+    return tl.where(is_live, tl.load(pointers, mask=is_live), otherwise)
