@@ -19,10 +19,10 @@ bench: .venv/.installed
 	.venv/bin/roundonce bench
 
 # Uses the Python that is already there, and installs nothing.
-gpu: export PYTHONPATH := src
+gpu: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
-	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=12 tests/test_triton.py
+	$(PYTHON) -m pytest -p no:benchmark --numprocesses=auto --maxprocesses=12 tests/test_triton.py
 	$(PYTHON) -m roundonce bench --device cuda
 
 .venv-run/.installed: pyproject.toml

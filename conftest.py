@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import roundonce as ro
+from roundonce.ops import repeats
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -22,6 +23,11 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=600)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _no_plans_from_other_tests():
+    repeats.shortcuts.clear()
 
 
 @pytest.fixture(params=["cpu", "reference"])

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 import roundonce as ro
-from roundonce.backends.cpu import launch, summing
 
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 INTEGERS = ["int8", "uint8", "int16", "int32", "int64"]
@@ -140,17 +139,26 @@ def threads(count):
     before = ro.get_num_threads()
     ro.set_num_threads(count)
     try:
-        with mock.patch.object(launch, "BYTES_PER_WORKER", 1):
+        with mock.patch("roundonce.backends.cpu.launch.BYTES_PER_WORKER", 1):
             yield
     finally:
         ro.set_num_threads(before)
 
 
+@contextlib.contextmanager
+def counting_tiers():
+    """Give a list that ends up holding how many results each tier settled."""
+    from roundonce.backends.cpu import summing  # the GPU tests share this file, and need no LLVM
+
+    counts, before = [], summing.tier_counts.owner.copy()
+    yield counts
+    counts += (summing.tier_counts.owner - before).tolist()
+
+
 def tiers_used(function, *args, **keywords):
-    """Check a call, and return how many of its results each tier settled."""
-    before = summing.tier_counts.owner.copy()
-    check(function, *args, **keywords)
-    return (summing.tier_counts.owner - before).tolist()
+    with counting_tiers() as counts:
+        check(function, *args, **keywords)
+    return counts
 
 
 def run_python(source, **environment):

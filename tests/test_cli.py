@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_bits, reference, run_python, tiers_used
+from support import assert_same_bits, counting_tiers, reference, run_python
 from typer.testing import CliRunner
 
 import roundonce as ro
@@ -123,8 +123,9 @@ def test_a_bad_benchmark_option(option, message):
     "name", [name for name in rows.MAIN_ROWS if name.startswith(("sum", "mean", "seg", "tile_"))]
 )
 def test_the_benchmarks_hard_data_reaches_the_last_tier(name):
-    row = rows.MAIN_ROWS[name](HardData(SHAPES[Size.SMALL], "bfloat16"))
-    counts = tiers_used(row.ours, *row.inputs)
+    row = rows.MAIN_ROWS[name](HardData(SHAPES[Size.MEDIUM], "bfloat16"))
+    with counting_tiers() as counts:
+        assert not row.ours(*row.inputs).any()
     assert counts[2] > sum(counts) / 2
 
 

@@ -147,3 +147,26 @@ def test_python_may_exit_while_a_daemon_thread_is_in_a_call():
 
 def test_numba_switched_off_for_the_programs_own_code(tmp_path):
     assert run_python(CAST, NUMBA_DISABLE_JIT="1", ROUNDONCE_CACHE_DIR=str(tmp_path)) == "2048.0 True"
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "wide_register"),
+    [("x86_64-unknown-linux-gnu", "znver4", "%zmm"), ("aarch64-unknown-linux-gnu", "neoverse-n1", ".2d")],
+)
+def test_the_kernels_compile_for_avx512_and_neon(triple, cpu, wide_register):
+    program = f"""
+        import llvmlite.binding as llvm
+        from roundonce.backends.cpu import target
+        from roundonce.dtypes import BFLOAT16, FLOAT16, FLOAT64
+        target.IS_X86, target.CONVERTS_FLOAT16 = {triple.startswith("x86")}, True
+        from roundonce.backends.cpu.kernels.compiler import optimised_module
+        llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple("{triple}").create_target_machine(cpu="{cpu}", opt=3, reloc="pic")
+        for name, *variant in [
+            ("tier1.rows_adder", FLOAT16, FLOAT64), ("tier1.strips_adder", BFLOAT16, FLOAT64),
+            ("strips.mover", FLOAT64, FLOAT16), ("sums.sum_rows",), ("worker.work",),
+        ]:
+            module = optimised_module(name, tuple(variant), "entry", machine)
+            print("{wide_register}" in str(machine.emit_assembly(module)))
+    """
+    assert run_python(program).split()[:4] == ["True"] * 4

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import mmap
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -73,8 +74,25 @@ def test_nothing_beyond_an_array_is_touched(operator, data, at_end):
     keywords = {name: fenced(each, at_end) for name, each in case.keywords.items()}
     if not isinstance(expected, tuple):
         keywords["out"] = fenced(np.zeros_like(expected), at_end)
-    with threads(3):
+    # Streaming stores have edges of their own.
+    with (
+        threads(3),
+        mock.patch("roundonce.backends.cpu.moves.STREAMED_BYTES", data.draw(st.sampled_from([0, 2**40]))),
+    ):
         assert_same_bits(case.function(*fenced(case.args, at_end), **keywords), expected)
+
+
+@pytest.mark.parametrize("offset", [0, 1, 2, 34])
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float64"])
+def test_streaming_stores_at_any_alignment(monkeypatch, dtype, offset):
+    monkeypatch.setattr("roundonce.backends.cpu.moves.STREAMED_BYTES", 0)
+    x = np.arange(9001, dtype=np.float32) % 100
+    memory = np.frombuffer(mmap.mmap(-1, 2**17), np.uint8)
+    out = memory[offset:][: len(x) * np.dtype(dtype).itemsize].view(dtype)
+    assert_same_bits(ro.cast(x, dtype, out=out), x.astype(dtype))
+    assert (ro.sum_grad(x[7, ...], out.shape, out=out) == 7).all()
+    out[:] = 0
+    assert not memory.any()
 
 
 def peak_bytes(call):

@@ -108,3 +108,22 @@ def test_an_infinity_does_not_hide_a_nan_among_int64_terms_that_float64_would_ro
     data, weights = np.ones(513, np.int64), np.ones(513, np.float32)
     data[-1], weights[0], weights[-1] = 2**53 + 1, np.inf, np.nan
     assert np.isnan(check(ro.segment_sum, data, np.zeros(513, int), 1, weights=weights))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_short_rows_that_start_in_float32(kind, dtype):
+    rng = np.random.default_rng(0)
+    x, source = make_data(rng, kind, (300, 70), dtype), make_data(rng, kind, (200, 70), dtype)
+    check(ro.index_add, x, rng.integers(300, size=200), source)
+    check(ro.sum, x.reshape(3, -1), 0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_last_tiers_bins_at_their_fullest(dtype):
+    largest = np.nextafter(np.array(2.0**17, dtype), np.array(0, dtype))
+    least = np.nextafter(np.array(2, dtype), largest)  # it shares a bin with `largest`
+    terms = np.array([2.0**100, 2.0**-100, least, *[largest] * 4093], dtype)
+    x = np.concatenate([terms, -terms[:1], -terms[3:], np.array([-2, 2 - least], dtype)])
+    assert tiers_used(ro.sum, x, dtype="float64")[2] == 1
+    check(ro.sum, np.tile(x[:, None], 9), 0, dtype="float64")

@@ -83,12 +83,13 @@ def test_every_operator_takes_every_type():
     assert ro.supported("triton") == ro.supported("reference")
 
 
-@pytest.mark.parametrize("dtypes", [FLOATS[:3], TYPES[3:]], ids=["narrow floats", "others"])
+# float64 data may take 140 sweeps, so its cases are smaller.
+@pytest.mark.parametrize(("dtypes", "size"), [(FLOATS[:3], 1500), (TYPES[3:], 150)], ids=["narrow", "others"])
 @pytest.mark.parametrize("operator", ro.supported("reference"))
 @few_examples
 @given(data=st.data())
-def test_the_operator_cases(operator, dtypes, data):
-    case = data.draw(cases(operator, dtypes, most_elements=1500))
+def test_the_operator_cases(operator, dtypes, size, data):
+    case = data.draw(cases(operator, dtypes, most_elements=size))
     with mock.patch.object(sums, "SHORTEST_PIECE", 16):
         check(case.function, *case.args, **case.keywords)
 
@@ -251,3 +252,4 @@ def test_offsets_past_2_to_the_31():
     ro.index_put(table, ([-1, -1],), 2.0, accumulate=True, out=table)
     assert ro.sum(table, dtype="float64").item() == table.numel() + 4 * 4096
     assert ro.embedding([2**19], table).unique().tolist() == [5]
+    assert ro.cast(table.flatten()[: 2**31 - 1], "int8")[-4096:].unique().tolist() == [1]

@@ -2,7 +2,10 @@
 
 import functools
 import importlib
+import itertools
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -53,12 +56,12 @@ class _ThreadState(threading.local):
     settings = Settings()
 
 
-_state = _ThreadState()
+thread_state = _ThreadState()
 _warned: set[tuple[str, DType]] = set()
 
 
 def current_settings() -> Settings:
-    return _state.settings
+    return thread_state.settings
 
 
 @functools.cache
@@ -108,8 +111,8 @@ def use(
     _check_choice("fallback", fallback, ("warn", "error", "silent"))
     if not isinstance(check_indices, bool | None):
         raise TypeError(f"check_indices must be True, False or None, not {type(check_indices).__name__}")
-    outer = _state.settings
-    _state.settings = Settings(
+    outer = thread_state.settings
+    thread_state.settings = Settings(
         backend or outer.backend,
         fallback or outer.fallback,
         outer.check_indices if check_indices is None else check_indices,
@@ -117,7 +120,7 @@ def use(
     try:
         yield
     finally:
-        _state.settings = outer
+        thread_state.settings = outer
 
 
 def supported(backend: str | None = None, profile: str | None = None) -> dict[str, set[str]]:
@@ -127,15 +130,21 @@ def supported(backend: str | None = None, profile: str | None = None) -> dict[st
     True
     """
     _check_target(backend, profile)
-    name = backend or _state.settings.backend or DEVICE_BACKENDS[HOST]
+    name = backend or thread_state.settings.backend or DEVICE_BACKENDS[HOST]
     if _missing_package(name):
         return {operator: set() for operator in OPERATORS}
     return {operator: {dtype.name for dtype in _types(name, operator)} for operator in OPERATORS}
 
 
-def choose(operator: str, dtype: DType, device: str, allocator: str, stacklevel: int) -> tuple[Backend, str]:
+def _callers_level() -> int:
+    """Return the `stacklevel` that points a warning at the user's own line."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.startswith("roundonce."), modules))
+
+
+def choose(operator: str, dtype: DType, device: str, allocator: str) -> tuple[Backend, str]:
     """Return the back end for a call, and the device on which it wants the arrays."""
-    settings = _state.settings
+    settings = thread_state.settings
     kind = device.partition(":")[0]
     name = settings.backend or DEVICE_BACKENDS.get(kind)
     if name is None:
@@ -155,5 +164,5 @@ def choose(operator: str, dtype: DType, device: str, allocator: str, stacklevel:
         raise UnsupportedError(f'{reason}, and fallback="error" forbids computing it on the CPU')
     if settings.fallback == "warn" and (operator, dtype) not in _warned:
         _warned.add((operator, dtype))
-        warnings.warn(f"{reason}; computing it on the CPU", FallbackWarning, stacklevel=stacklevel + 1)
+        warnings.warn(f"{reason}; computing it on the CPU", FallbackWarning, stacklevel=_callers_level())
     return _load(DEVICE_BACKENDS[HOST]), HOST

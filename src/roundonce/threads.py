@@ -15,7 +15,7 @@ def _default_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-_count = min(_default_count(), _MOST_THREADS)
+count = min(_default_count(), _MOST_THREADS)
 
 
 def set_num_threads(n: int) -> None:
@@ -27,11 +27,11 @@ def set_num_threads(n: int) -> None:
     3
     >>> ro.set_num_threads(before)
     """
-    global _count
-    count = as_int(n, "n")
-    if not 1 <= count <= _MOST_THREADS:
-        raise ValueError(f"n must be between 1 and {_MOST_THREADS} threads, not {count}")
-    _count = count
+    global count
+    wanted = as_int(n, "n")
+    if not 1 <= wanted <= _MOST_THREADS:
+        raise ValueError(f"n must be between 1 and {_MOST_THREADS} threads, not {wanted}")
+    count = wanted
 
 
 def get_num_threads() -> int:
@@ -40,4 +40,4 @@ def get_num_threads() -> int:
     >>> ro.get_num_threads() >= 1
     True
     """
-    return _count
+    return count

@@ -1,5 +1,6 @@
 """A framework's array as back ends see it: an address, a shape, strides and a type."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from roundonce.arguments import Shape
 from roundonce.dtypes import DType
+
+_OBJECT_HEADER = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
 
 
 class View(NamedTuple):
@@ -88,6 +92,11 @@ def _interleaved_axes_collide(array: NDArray[Any]) -> bool:
     except (np.exceptions.TooHardError, OverflowError):
         return True
     return False
+
+
+def numpy_address(array: NDArray[Any]) -> int:
+    """Read the data pointer, which NumPy's ABI puts first. `array.ctypes` takes several times as long."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
 def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = None) -> Shape:

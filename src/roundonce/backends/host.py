@@ -4,11 +4,11 @@ import numpy as np
 
 from roundonce.arguments import Shape
 from roundonce.dtypes import DType
-from roundonce.views import View, dense_strides
+from roundonce.views import View, dense_strides, numpy_address
 
 
 def host_array(shape: Shape, dtype: DType) -> View:
     """Allocate an uninitialised array, whose owner is flat."""
     view = View(0, shape, dense_strides(shape, dtype.size), dtype, None)
     array = np.empty(view.size, dtype.name)
-    return View(array.ctypes.data, shape, view.strides, dtype, array)
+    return View(numpy_address(array), shape, view.strides, dtype, array)

@@ -32,7 +32,7 @@ def run(size: Size, device: str, operators: Collection[str]) -> dict[str, Any]:
 
     shapes, on_host = SHAPES[size], device == "cpu"
     main = list(filter(is_wanted, MAIN_ROWS))
-    packages = ["numpy", "torch", *(peers.installed_extras() if on_host else ["triton"])]
+    packages = ["numpy", "torch", *(peers.installed_extras() if on_host else [])]
     figures: dict[str, Any] = {
         "size": size.value,
         "hardware": _hardware(device),

@@ -11,7 +11,7 @@ import roundonce as ro
 from roundonce.cli import peers
 from roundonce.cli.data import Data
 from roundonce.cli.rows import MAIN_ROWS, ROWS
-from roundonce.cli.timing import median_seconds, sampler
+from roundonce.cli.timing import Sampler, median_seconds, sampler
 from roundonce.cli.workload import Workload, as_float64, relative_error, rounded_once
 from roundonce.dtypes import as_dtype
 
@@ -37,14 +37,23 @@ class Result(NamedTuple):
     deterministic: float | None = None
     ours_with_out: float | None = None
     limit: float | None = None
+    read_limit: float | None = None  # the same, but with reads no faster than a kernel that only reads
 
 
-def _deterministically(call: Callable[[], Any]) -> Any:
+def _deterministically(sample: Sampler, calls: int) -> float:
     torch.use_deterministic_algorithms(True)
     try:
-        return call()
+        return sample(calls)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def _captured(call: Callable[[], Any]) -> Callable[[], None]:
+    """Return a warm call as a CUDA graph, which leaves out the host's time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
 
 
 def _streams(data: Data, device: str) -> dict[str, tuple[Callable[[], Any], int]]:
@@ -86,13 +95,16 @@ def run(name: str, data: Data, device: str, remotes: Sequence[peers.Remote]) -> 
         calls |= {stream: call for stream, (call, _) in streams.items()}
         if on_host:
             calls |= peers.calls("numpy", row)
-        else:
-            calls["deterministic"] = functools.partial(_deterministically, others["torch"])
     for each, call in calls.items():
         if each != "numpy":  # it has nothing to warm, and may take seconds
             call()
+    if device.startswith("cuda"):  # the limit is about kernels, which take less time than launching them
+        calls |= {each: _captured(calls[each]) for each in ("out", *streams) if each in calls}
     wait = (lambda: None) if on_host else functools.partial(torch.accelerator.synchronize, device)
     contenders = {each: sampler(call, wait) for each, call in calls.items()}
+    if not on_host:
+        contenders["deterministic"] = functools.partial(_deterministically, contenders["torch"])
+        contenders["deterministic"](1)
     for remote in remotes:
         contenders |= remote.samplers()
 
@@ -107,12 +119,15 @@ def run(name: str, data: Data, device: str, remotes: Sequence[peers.Remote]) -> 
     if not is_main:
         return measured
     best = min(["torch", *rivals, *careful], key=seconds.__getitem__)
-    traffic = sum(array.nbytes for array in row.inputs) - row.unread_bytes + result.nbytes
+    read_bytes = sum(array.nbytes for array in row.inputs) - row.unread_bytes
+    bandwidths = {stream: size / seconds[stream] for stream, (_, size) in streams.items()}
+    limit = (read_bytes + result.nbytes) / max(bandwidths.values())
     return measured._replace(
         best_peer=seconds[best],
         best_peer_name=best,
         careful=min(map(seconds.__getitem__, careful), default=None),
         deterministic=seconds.get("deterministic"),
         ours_with_out=seconds["out"],
-        limit=traffic / max(size / seconds[stream] for stream, (_, size) in streams.items()),
+        limit=limit,
+        read_limit=max(limit, read_bytes / bandwidths["read"]),
     )

@@ -64,7 +64,7 @@ def small_calls(shapes: Shapes, is_wanted: Callable[[str], bool]) -> Iterator[Sm
         spell.tile(x, (2, 1, 2)),
         spell.embedding(ids, x.reshape(5, 60)),
         spell.embedding_grad(x.reshape(5, 60), ids, 5),
-        spell.index_put(x, [ids], x, accumulate=True),
+        spell.index_put(x, [ids], x.copy(), accumulate=True),
     ]
     for row in filter(lambda row: is_wanted(row.operator), rows):
         tensors = row.tensors()

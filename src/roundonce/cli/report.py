@@ -39,6 +39,7 @@ _CONTEST = [
     _ratio("careful\n/ ours", "careful"),
     _ratio("determ.\n/ ours", "deterministic"),
     _Column("of the\nlimit", "limit", "{:.0%}".format, "ours_with_out"),
+    _Column("of read\nlimit", "read_limit", "{:.0%}".format, "ours_with_out"),
     _Column("best peer", "best_peer_name", str),
 ]
 _SMALL_CALLS = [

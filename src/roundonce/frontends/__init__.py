@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from roundonce.arguments import Shape
@@ -16,11 +17,18 @@ class Frontend(Protocol):
     NAME: str
     BFLOAT16_VIEW: str  # how to reinterpret uint16 bits as bfloat16
     HAS_SPARSE_GRADIENTS: bool
+    PLAIN_CLASSES: tuple[type, ...]  # those that `identify` takes
 
     def device(self, array: Any) -> str: ...
 
     def view(self, array: Any, name: str) -> View:
         """Describe an array without copying it, or raise an error about the argument `name`."""
+
+    def identify(self, array: Any) -> tuple[Any, int]:
+        """Quickly return all that `view` depends on, and the address, which is 0 unless it is on the host."""
+
+    def allocator(self, like: View) -> Callable[[], tuple[Any, int]]:
+        """Return a quick way to allocate host arrays of one layout, each with its address."""
 
     def check_writable(self, out: Any) -> None: ...
 
@@ -40,6 +48,7 @@ class Frontend(Protocol):
 
 
 _by_class: dict[type, Frontend] = {}
+PLAIN_ARRAYS: dict[type, Frontend] = {}
 
 
 def frontend_of(value: object) -> Frontend | None:
@@ -51,5 +60,6 @@ def frontend_of(value: object) -> Frontend | None:
         if any(isinstance(value, getattr(module, name, ())) for name in classes):
             frontend = cast(Frontend, importlib.import_module(f"{__name__}.{framework}"))
             _by_class[type(value)] = frontend
+            PLAIN_ARRAYS.update(dict.fromkeys(frontend.PLAIN_CLASSES, frontend))
             return frontend
     return None

@@ -1,17 +1,19 @@
 """NumPy arrays, with bfloat16 from ml_dtypes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from roundonce.arguments import Shape
 from roundonce.dtypes import BFLOAT16, BY_NAME, DType, unsupported_type
-from roundonce.views import View
+from roundonce.views import View, numpy_address
 
 NAME = "NumPy"
 BFLOAT16_VIEW = "view(ml_dtypes.bfloat16)"
 HAS_SPARSE_GRADIENTS = False
+PLAIN_CLASSES = (np.ndarray,)
 
 
 @functools.cache
@@ -43,7 +45,21 @@ def view(array: Any, name: str) -> View:
         if not array.dtype.isnative:
             raise TypeError(f"{name} has a foreign byte order; convert it with astype({array.dtype.name!r})")
         raise unsupported_type(name, array.dtype)
-    return View(array.ctypes.data, array.shape, array.strides, dtype, array)
+    return View(numpy_address(array), array.shape, array.strides, dtype, array)
+
+
+def identify(array: Any) -> tuple[Any, int]:
+    return (array.dtype, array.shape, array.strides), numpy_address(array)
+
+
+def allocator(like: View) -> Callable[[], tuple[Any, int]]:
+    layout = like.shape, native_type(like.dtype), None, 0, like.strides
+
+    def allocate() -> tuple[Any, int]:
+        array: Any = np.ndarray(*layout)
+        return array, numpy_address(array)
+
+    return allocate
 
 
 def check_writable(out: Any) -> None:
@@ -57,7 +73,7 @@ def mark_written(out: Any) -> None:
 
 def empty(shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
     array: Any = np.ndarray(shape, native_type(dtype), strides=strides)
-    return View(array.ctypes.data, shape, strides, dtype, array)
+    return View(numpy_address(array), shape, strides, dtype, array)
 
 
 def from_numpy(array: Any, device: str) -> Any:

@@ -1,5 +1,6 @@
 """PyTorch tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from roundonce.views import View
 NAME = "PyTorch"
 BFLOAT16_VIEW = "view(torch.bfloat16)"
 HAS_SPARSE_GRADIENTS = True
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 _NATIVE_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _OUR_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
@@ -50,6 +52,32 @@ def _address(array: torch.Tensor, name: str) -> int:
     except RuntimeError:
         pass
     raise TypeError(f"{name} has no memory of its own: it is a meta, traced, wrapped or freed tensor")
+
+
+def identify(array: torch.Tensor) -> tuple[Any, int]:
+    if not array.is_cpu or array.is_neg() or (array.requires_grad and torch.is_grad_enabled()):
+        return None, 0
+    try:
+        room = array.storage_offset(), array.untyped_storage().nbytes()
+        return (array.dtype, array.shape, array.stride(), room), array.data_ptr()
+    except RuntimeError:  # it is not a plain dense tensor
+        return None, 0
+
+
+def allocator(like: View) -> Callable[[], tuple[Any, int]]:
+    shape, strides, dtype, size = like.shape, like.owner.stride(), like.owner.dtype, like.owner.nbytes
+    host = torch.device("cpu")
+
+    def allocate() -> tuple[Any, int]:
+        try:
+            array = torch.empty_strided(shape, strides, dtype=dtype, device=host)
+            address = array.data_ptr() if type(array) is torch.Tensor else 0
+        except RuntimeError:  # the long path says why
+            return None, 0
+        ask_for_huge_pages(address, size)
+        return array, address
+
+    return allocate
 
 
 def check_writable(out: torch.Tensor) -> None:

@@ -36,9 +36,7 @@ class Call:
         self._home = self._device = frontend.device(array)
         self.data = self._check_data(frontend.view(array, name), name)
         self._out_view = None if out is None else self._view_out(out)
-        self.backend, self._device = registry.choose(
-            operator, self.data.dtype, self._home, frontend.NAME, stacklevel=3
-        )
+        self.backend, self._device = registry.choose(operator, self.data.dtype, self._home, frontend.NAME)
         if self._device != self._home:
             self.data = self._view(array, name)
 

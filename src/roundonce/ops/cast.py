@@ -4,6 +4,7 @@ from typing import Any
 
 from roundonce.dtypes import as_dtype
 from roundonce.ops.call import Array, Call
+from roundonce.ops.repeats import repeatable
 from roundonce.plans import Convert
 from roundonce.views import View
 
@@ -15,6 +16,7 @@ def _memory_order(view: View) -> list[int] | None:
     return sorted(range(view.ndim), key=lambda axis: -abs(view.strides[axis]))
 
 
+@repeatable
 def cast(x: Array, dtype: Any, *, out: Array | None = None) -> Array:
     """Convert `x` to `dtype`, rounding once. A fresh result keeps the order of `x`'s axes in memory.
 

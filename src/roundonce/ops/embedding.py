@@ -5,6 +5,7 @@ from typing import Any
 from roundonce.arguments import as_count, as_int
 from roundonce.dtypes import INT64
 from roundonce.ops.call import Array, Call
+from roundonce.ops.repeats import repeatable
 from roundonce.plans import NO_ROW, Convert, Gather, Index, Scatter
 
 
@@ -17,6 +18,7 @@ def _padding_row(padding_idx: int | None, rows: int) -> int:
     return row % rows
 
 
+@repeatable
 def embedding(
     ids: Any,
     weight: Array,
@@ -54,6 +56,7 @@ def _gradient_index(call: Call, ids: Any, num_embeddings: int) -> Index:
     return Index("ids", values, as_count(num_embeddings, "num_embeddings"))
 
 
+@repeatable
 def embedding_grad(
     grad: Array,
     ids: Any,

@@ -6,6 +6,7 @@ from typing import Any
 from roundonce.arguments import Ints, Shape, as_shape
 from roundonce.dtypes import as_dtype
 from roundonce.ops.call import Array, Call
+from roundonce.ops.repeats import repeatable
 from roundonce.ops.selection import Selection, select
 from roundonce.plans import Convert, Gather, Keys, Reduce, Scatter
 from roundonce.views import View
@@ -16,6 +17,7 @@ def _at_rank(view: View, aligned: Shape) -> View:
     return view.permute(range(max(view.ndim - len(aligned), 0), view.ndim)).broadcast_to(aligned)
 
 
+@repeatable
 def index_put(
     x: Array, indices: Any, value: Any, *, accumulate: bool = False, out: Array | None = None
 ) -> Array:

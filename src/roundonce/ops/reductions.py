@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from roundonce.arguments import Ints, Shape, as_axes, as_shape
 from roundonce.ops.call import Array, Call
+from roundonce.ops.repeats import repeatable
 from roundonce.plans import Convert, Reduce
 from roundonce.views import View
 
@@ -38,6 +39,7 @@ def _reduce(call: Call, reduction: _Reduction, result: View, divisor: int) -> Ar
     return call.finish(result)
 
 
+@repeatable
 def sum(
     x: Array, axis: Ints | None = None, *, keepdims: bool = False, dtype: Any = None, out: Array | None = None
 ) -> Array:
@@ -51,6 +53,7 @@ def sum(
     return _reduce(call, reduction, call.result(reduction.result_shape, call.sum_type(dtype)), 1)
 
 
+@repeatable
 def mean(
     x: Array, axis: Ints | None = None, *, keepdims: bool = False, dtype: Any = None, out: Array | None = None
 ) -> Array:
@@ -81,6 +84,7 @@ def _spread(call: Call, reduction: _Reduction, grad: View, result: View) -> Arra
     return call.finish(result)
 
 
+@repeatable
 def sum_grad(
     grad: Array,
     shape: Ints,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from roundonce.arguments import Shape, as_axis, as_count
 from roundonce.dtypes import DType
 from roundonce.ops.call import Array, Call
+from roundonce.ops.repeats import repeatable
 from roundonce.plans import Index, Scatter
 from roundonce.views import View
 
@@ -28,6 +29,7 @@ def _add_into(call: Call, axes: Sequence[int], indices: Sequence[Index], source:
     return call.finish(result)
 
 
+@repeatable
 def index_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array | None = None) -> Array:
     """Return `x` with slice `i` of `source` added to its slice `index[i]`, along `axis`.
 
@@ -63,6 +65,7 @@ def _own_positions(call: Call, shape: Shape, axis: int) -> View:
     return steps.restride(shape, [steps.dtype.size * (each == axis) for each in range(len(shape))])
 
 
+@repeatable
 def scatter_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array | None = None) -> Array:
     """Return `x` with each element of `source` added where `index` sends it along `axis`.
 
@@ -119,6 +122,7 @@ def _segments(
     return call.finish(result)
 
 
+@repeatable
 def segment_sum(
     data: Array,
     segment_ids: Any,
@@ -143,6 +147,7 @@ def segment_sum(
     return _segments(call, segment_ids, num_segments, result_type, "sum", call.apart_from_out(factors))
 
 
+@repeatable
 def segment_mean(
     data: Array, segment_ids: Any, num_segments: int, *, dtype: Any = None, out: Array | None = None
 ) -> Array:

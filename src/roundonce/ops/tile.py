@@ -4,6 +4,7 @@ from typing import Any
 
 from roundonce.arguments import Ints, Shape, as_shape
 from roundonce.ops.call import Array, Call
+from roundonce.ops.repeats import repeatable
 from roundonce.plans import Convert, Reduce
 from roundonce.views import View
 
@@ -22,6 +23,7 @@ def _by_copy(tiled: View, shape: Shape, counts: Shape) -> View:
     return tiled.restride(counts + shape, copy_strides + tiled.strides)
 
 
+@repeatable
 def tile(x: Array, reps: Ints, *, out: Array | None = None) -> Array:
     """Repeat `x` along each axis, as `numpy.tile` does.
 
@@ -36,6 +38,7 @@ def tile(x: Array, reps: Ints, *, out: Array | None = None) -> Array:
     return call.finish(result)
 
 
+@repeatable
 def tile_grad(grad: Array, shape: Ints, reps: Ints, *, dtype: Any = None, out: Array | None = None) -> Array:
     """Return the gradient of `tile` for an input of `shape`: the exact sum of the copies.
 

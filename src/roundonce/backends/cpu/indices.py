@@ -6,19 +6,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from roundonce.backends.cpu import jobs
-from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for
+from roundonce.backends.axes import axes_of
+from roundonce.backends.cpu import jobs, recording
+from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for, working_array
 from roundonce.backends.cpu.layout import flat, key_list, mover
 from roundonce.backends.cpu.moves import convert
-from roundonce.backends.host import host_array
 from roundonce.backends.steps import first_bad_index
 from roundonce.dtypes import INT32, INT64
-from roundonce.plans import NO_ROW, Convert, Keys, Locate
+from roundonce.plans import NO_ROW, Convert, Index, Keys, Locate
 from roundonce.views import View
 
 NARROW_LIMIT = 2**31  # keys and positions below this take 4 bytes
 _WORK_PER_KEY = 16  # in bytes moved, roughly
-_WIDEST_DIGIT = 17
+_WIDEST_DIGIT = 11  # more places to write to would not stay in the cache
+_FEW_ROWS = 2**17
 
 
 class Pairs(NamedTuple):
@@ -36,8 +37,8 @@ def sort(keys: Keys) -> Pairs:
     key_bits = 0 if keys.ascends else max((keys.bound - 1).bit_length(), 1)
     passes = max(-(-key_bits // widest), 1)
     bits = -(-key_bits // passes)
-    counts = host_array((workers << bits,), INT64)
-    buffers = [host_array((source.length, 2), keys.rows.dtype) for _ in range(min(passes, 2))]
+    counts = working_array((workers << bits,), INT64)
+    buffers = [working_array((source.length, 2), keys.rows.dtype) for _ in range(min(passes, 2))]
     for done in range(passes):
         pairs = buffers[done % 2]
         job = jobs.SortJob(source, pairs.address, done * bits, bits, workers, counts.address)
@@ -48,29 +49,36 @@ def sort(keys: Keys) -> Pairs:
 
 
 def _on_host(values: View) -> NDArray[np.int64]:
-    copy = host_array(values.shape, INT64)
+    copy = working_array(values.shape, INT64)
     convert(Convert(copy, values))
     return np.asarray(copy.owner)
 
 
+def _column(index: Index) -> jobs.IndexColumn:
+    values = index.values
+    is_plain = values.dtype is INT64 and axes_of(values) == [(values.size, 8)]
+    wraps = index.wraps and values.dtype.kind != "uint"
+    return jobs.IndexColumn(flat(values, mover(values.dtype, INT64)), index.extent, wraps, is_plain)
+
+
 def locate(plan: Locate) -> Keys:
     length = math.prod(plan.shape)
-    is_narrow = max(length, math.prod([index.extent for index in plan.indices])) < NARROW_LIMIT
-    rows = host_array(plan.shape, INT32 if is_narrow else INT64)
+    extent = math.prod([index.extent for index in plan.indices])
+    is_narrow = max(length, extent) < NARROW_LIMIT
+    rows = working_array(plan.shape, INT32 if is_narrow else INT64)
     if length == 0:
         return Keys(rows, 0)
-    columns = [
-        jobs.IndexColumn(
-            flat(values, mover(values.dtype, INT64)), extent, wraps and values.dtype.kind != "uint"
-        )
-        for _, values, extent, wraps, _ in plan.indices
-    ]
+    columns = list(map(_column, plan.indices))
     workers = workers_for(length * _WORK_PER_KEY)
-    job = jobs.LocateJob(key_list(Keys(rows, 0)), tasks_for(workers), plan.skip, len(columns), tuple(columns))
+    # Only a table with far more rows than keys gains from their real bound, which a replay cannot rely on.
+    finds_bound = extent > max(4 * length, _FEW_ROWS)
+    job = jobs.LocateJob(
+        key_list(Keys(rows, 0)), tasks_for(workers), plan.skip, finds_bound, len(columns), tuple(columns)
+    )
     runner = Runner("locating.locate", job, workers).run(job.chunks)
     if plan.check and runner["failed"]:
         raise first_bad_index(plan, _on_host)
-    keys = Keys(rows, runner["bound"], plan.ascends)
+    keys = Keys(rows, runner["bound"] if finds_bound else extent, plan.ascends)
     if plan.last_only and not keys.ascends:
         pairs = sort(keys)
         Runner("grouping.walk_runs", jobs.RunsJob(pairs.entries, rows.address, 0), 1).run(1, jobs.KEEP_LAST)
@@ -78,13 +86,15 @@ def locate(plan: Locate) -> Keys:
 
 
 def nonzero(mask: View) -> View:
+    if recorder := recording.current.recorder:
+        recorder.is_spoiled = True  # the shapes of all that follows depend on the mask
     if mask.size == 0:
-        return host_array((0,), INT64)
+        return working_array((0,), INT64)
     workers = workers_for(mask.size * INT64.size)
-    counts = host_array((tasks_for(workers),), INT64)
+    counts = working_array((tasks_for(workers),), INT64)
     job = jobs.MaskJob(flat(mask, mover(mask.dtype, INT64)), mask.size, counts.size, counts.address, 0)
     Runner("locating.find_true", job, workers).run(job.chunks, jobs.COUNT)
-    positions = host_array((int(counts.owner.cumsum(out=counts.owner)[-1]),), INT64)
+    positions = working_array((int(counts.owner.cumsum(out=counts.owner)[-1]),), INT64)
     Runner("locating.find_true", job._replace(positions=positions.address), workers).run(
         job.chunks, jobs.PLACE
     )
@@ -93,8 +103,8 @@ def nonzero(mask: View) -> View:
 
 def unique(keys: Keys) -> tuple[View, Keys]:
     pairs = sort(keys)
-    distinct = host_array((pairs.entries.length,), INT64)
-    ranks = host_array(keys.rows.shape, keys.rows.dtype)
+    distinct = working_array((pairs.entries.length,), INT64)
+    ranks = working_array(keys.rows.shape, keys.rows.dtype)
     job = jobs.RunsJob(pairs.entries, ranks.address, distinct.address)
     ranks.owner.fill(NO_ROW)
     length = Runner("grouping.walk_runs", job, 1).run(1, jobs.RANK_KEYS)["length"]

@@ -4,15 +4,20 @@ A field that is a record or a table holds its distance, in words, from the start
 """
 
 from array import array
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 # The sizes of a worker's buffers, which bound what a job may ask for at once.
 LANES = 2048  # sums held side by side
 BLOCK = 512  # rows or terms listed
 STRIP = 4096  # consecutive terms that are folded into one sum
+NARROW_ROW = 8  # the widest that is summed in tables
 SCRATCH_BYTES = 256 * 1024
 
 CACHE_LINE = 64
+
+
+Address: TypeAlias = Annotated[int, "an array's address, which a replay replaces"]
+Record: TypeAlias = tuple[Any, ...]
 
 
 class Axes(list[int]):
@@ -34,7 +39,7 @@ class Launch(NamedTuple):
 class Flat(NamedTuple):
     """An array that is read or written by position in C order, as 8-byte values."""
 
-    address: int
+    address: Address
     axes: Axes
     mover: int
 
@@ -42,14 +47,14 @@ class Flat(NamedTuple):
 class Strips(NamedTuple):
     """An array as planes of rows, where each row is a strip of elements `step` bytes apart."""
 
-    address: int
+    address: Address
     planes: Axes
     rows: Axes
     step: int
 
 
 class KeyList(NamedTuple):
-    address: int
+    address: Address
     size: int  # of a key, in bytes
     length: int
 
@@ -71,6 +76,7 @@ class MoveJob(NamedTuple):
     grid: Grid
     rows: int  # that the chunks share out
     keys: KeyList
+    streams: int
 
 
 class Addend(NamedTuple):
@@ -82,11 +88,21 @@ class Addend(NamedTuple):
     is_int64: int
 
 
+class ShortRows(NamedTuple):
+    """Kernels that sum in float32, which is quicker and mostly holds a few 16-bit terms exactly."""
+
+    terms: int  # in a row, on average, up to which that is worth trying
+    source_adder: int
+    base_adder: int
+    storer: int
+
+
 class Rounding(NamedTuple):
     precision: int
     min_exponent: int
     lowest_exponent: int  # of the fixed-point accumulator's last bit
     limbs: int  # of 32 bits each, in that accumulator
+    fits_bins: int  # whether terms have at most 24 bits, and exponents that span fewer than 512
     trusts_specials: int  # whether an infinity or a NaN in a float64 sum must be the answer
 
 
@@ -96,6 +112,7 @@ class SumJob(NamedTuple):
     weights: Flat
     out: Strips
     storer: int
+    streams: int
     grid: Grid
     terms: int
     pairs: KeyList  # each term's row and position, sorted by row
@@ -105,8 +122,9 @@ class SumJob(NamedTuple):
     divisor: int  # 0 stands for each row's number of terms
     is_integer: int
     tries_float64: int
+    short_rows: ShortRows
     rounding: Rounding
-    partials: int = 0  # where rows that span chunks keep their pieces; 0 keeps rows whole
+    partials: Address = 0  # where rows that span chunks keep their pieces; 0 keeps rows whole
     tier_counts: int = 0
 
 
@@ -117,7 +135,7 @@ class TableJob(NamedTuple):
     keys: KeyList
     width: int
     cells: int
-    tables: int
+    tables: Address
     table_count: int
     chunks: int
     is_integer: int
@@ -128,12 +146,14 @@ class IndexColumn(NamedTuple):
     values: Flat
     extent: int
     wraps: int
+    is_plain: int  # whether the values are gapless int64, and so need no mover
 
 
 class LocateJob(NamedTuple):
     keys: KeyList
     chunks: int
     skip: int
+    finds_bound: int
     column_count: int
     columns: tuple[IndexColumn, ...]
     bound: int = 0  # set by the kernel, as is `failed`
@@ -144,26 +164,26 @@ class MaskJob(NamedTuple):
     mask: Flat
     length: int
     chunks: int
-    counts: int
-    positions: int
+    counts: Address
+    positions: Address
 
 
 class SortJob(NamedTuple):
     """One pass of a radix sort, by the `bits` bits from `shift` up."""
 
     source: KeyList  # keys on the first pass, and pairs after it
-    pairs: int
+    pairs: Address
     shift: int
     bits: int
     chunks: int
-    counts: int
+    counts: Address
     length: int = 0  # set by the kernel: the keys that name a row
 
 
 class RunsJob(NamedTuple):
     pairs: KeyList
-    keys: int
-    distinct: int
+    keys: Address
+    distinct: Address
     length: int = 0  # set by the kernel: the distinct rows
 
 
@@ -173,31 +193,41 @@ class ProbeJob(NamedTuple):
     rounded: int = 0
 
 
-def _flatten(record: tuple[Any, ...], words: list[int]) -> None:
+def _flatten(record: Record, words: list[int], addresses: list[int] | None = None) -> None:
     start = len(words)
     words += record
+    if addresses is not None:
+        kinds = getattr(type(record), "__annotations__", {}).values()
+        addresses += [place for place, kind in enumerate(kinds, start) if kind == Address]
     for place, field in enumerate(record, start):
         if not isinstance(field, int):
             words[place] = len(words) - start
             if isinstance(field, list):
                 words += field
             else:
-                _flatten(field, words)
+                _flatten(field, words, addresses)
 
 
-def pack(job: tuple[Any, ...]) -> "array[int]":
+def pack(job: Record) -> "array[int]":
     words: list[int] = []
     _flatten(job, words)
     return array("q", words)
 
 
+def address_places(job: Record) -> list[int]:
+    addresses: list[int] = []
+    _flatten(job, [], addresses)
+    return addresses
+
+
 NO_AXES = Axes([1, 1, 0])
 NO_KEYS = KeyList(0, 0, 0)
+NO_SHORT_ROWS = ShortRows(0, 0, 0, 0)
 NO_FLAT = Flat(0, NO_AXES, 0)
 NO_ADDEND = Addend(Strips(0, NO_AXES, NO_AXES, 0), 0, 0, 0)
 
 # The phases of the kernels that have several.
-COPY_ROWS, GATHER_ROWS, OVERWRITE_ROWS = range(3)
+COPY_ROWS, GATHER_ROWS, OVERWRITE_ROWS, COPY_UNNAMED_ROWS = range(4)
 SUM_CHUNKS, JOIN_CHUNKS = range(2)
 FILL_TABLES, MERGE_TABLES, WRITE_TABLE = range(3)
 COUNT, ALLOT, PLACE = range(3)

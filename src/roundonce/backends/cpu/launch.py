@@ -4,13 +4,16 @@ import functools
 import threading
 from typing import Any
 
-from roundonce.backends.cpu import teams
+import numpy as np
+
+from roundonce.arguments import Shape
+from roundonce.backends.cpu import recording, teams
 from roundonce.backends.cpu.jobs import CACHE_LINE, SCRATCH_BYTES, Launch, pack
 from roundonce.backends.cpu.loader import kernel
 from roundonce.backends.host import host_array
-from roundonce.dtypes import INT8
+from roundonce.dtypes import DType
 from roundonce.threads import get_num_threads
-from roundonce.views import View
+from roundonce.views import View, numpy_address
 
 BYTES_PER_WORKER = 128 * 1024  # less work than this does not pay for waking a thread
 TASKS_PER_WORKER = 8  # enough to even out threads that run at different speeds
@@ -24,14 +27,31 @@ def tasks_for(workers: int) -> int:
     return 1 if workers == 1 else workers * TASKS_PER_WORKER
 
 
+def working_array(shape: Shape, dtype: DType) -> View:
+    """Allocate memory that only kernels read and write."""
+    view = host_array(shape, dtype)
+    if recorder := recording.current.recorder:
+        recorder.add_working_array(view)
+    return view
+
+
+def _aligned_bytes(count: int) -> tuple[Any, int]:
+    """Return memory, and the first address in it that begins a cache line."""
+    memory = np.empty(count + CACHE_LINE, np.uint8)
+    return memory, numpy_address(memory) + CACHE_LINE - 1 & -CACHE_LINE
+
+
 class _Scratch(threading.local):
-    """Each calling thread keeps buffers for the largest team that it has led."""
+    """Each calling thread keeps buffers for the largest team that it has led.
+
+    Hold the memory during a launch: Python's exit frees this while a daemon's kernel may be running.
+    """
 
     workers = 0
 
-    def reserve(self, workers: int) -> View:
+    def reserve(self, workers: int) -> tuple[Any, int]:
         if workers > self.workers:
-            self.memory, self.workers = host_array((workers * SCRATCH_BYTES + CACHE_LINE,), INT8), workers
+            self.memory, self.workers = _aligned_bytes(workers * SCRATCH_BYTES), workers
         return self.memory
 
 
@@ -44,25 +64,47 @@ def _worker() -> Any:
 
 
 class Runner:
-    """A job, packed for a daemon's kernel."""
+    """A job, packed for its kernel."""
 
     def __init__(self, name: str, job: Any, workers: int) -> None:
         self._kernel = kernel(name)
         self._fields: tuple[str, ...] = job._fields
         self._words = pack(job)
         self._workers = workers
+        self._recorder = recording.current.recorder
+        self._place = self._recorder.add_job(job) if self._recorder else 0
 
     def run(self, tasks: int, phase: int = 0) -> "Runner":
         workers = max(1, min(self._workers, tasks))
         grain = max(1, tasks // tasks_for(workers))
-        job = self._words.buffer_info()[0]
-        # Held here, since Python's exit frees thread-local data while a daemon's kernel may be running.
         scratch = _scratch.reserve(workers)
-        aligned = scratch.address + -scratch.address % CACHE_LINE
-        launch = pack(Launch(self._kernel, job, phase, tasks, grain, workers, aligned))
-        teams.run(_worker(), launch.buffer_info()[0], workers)
+        launch = Launch(self._kernel, self._words.buffer_info()[0], phase, tasks, grain, workers, scratch[1])
+        if self._recorder:
+            self._recorder.add_launch(launch, self._place)
+        words = pack(launch)
+        teams.run(_worker(), words.buffer_info()[0], workers)
         return self
 
     def __getitem__(self, field: str) -> int:
         """Return a field as the kernel left it."""
-        return self._words[self._fields.index(field)]
+        place = self._fields.index(field)
+        if self._recorder:
+            self._recorder.add_guard(self._place + place, self._words[place])
+        return self._words[place]
+
+
+def replay(program: recording.Program, addresses: list[int]) -> bool:
+    """Run a program on a result and operands. Stop with False where its plan does not fit the data."""
+    template, relocations, steps, working_bytes, most_workers = program
+    words, scratch, worker = template[:], _scratch.reserve(most_workers), _worker()
+    working = _aligned_bytes(working_bytes) if working_bytes else scratch
+    start = words.buffer_info()[0]
+    bases = [start, scratch[1], working[1], *addresses]
+    for place, base, offset in relocations:
+        words[place] = bases[base] + offset
+    for launch, workers, guards in steps:
+        teams.run(worker, start + launch, workers)
+        for place, expected in guards:
+            if words[place] != expected:
+                return False
+    return True

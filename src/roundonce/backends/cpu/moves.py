@@ -1,5 +1,7 @@
 """Jobs that move data and sum nothing: convert, gather and overwrite."""
 
+import math
+
 from roundonce.backends.axes import axes_of, copy_axes, shared_axes, size_of
 from roundonce.backends.cpu import jobs
 from roundonce.backends.cpu.launch import Runner, workers_for
@@ -14,8 +16,14 @@ from roundonce.dtypes import FLOAT64
 from roundonce.plans import Convert, Gather, Keys
 from roundonce.views import View
 
+STREAMED_BYTES = 32 * 2**20
 _TILE = 16384
 _SHORT_STRIP = 8
+
+
+def streams(out: View) -> bool:
+    """Whether a result is too large to stay in the cache, and is better written past it."""
+    return out.size * out.dtype.size >= STREAMED_BYTES
 
 
 def _work_bytes(elements: int, out: View, source: View) -> int:
@@ -39,46 +47,56 @@ def convert(plan: Convert) -> None:
         columns.grid(_TILE, size_of(rows), workers),
         size_of(rows),
         jobs.NO_KEYS,
+        streams(out),
     )
     Runner("moves.move_rows", job, workers).run(job.grid.tasks, jobs.COPY_ROWS)
 
 
+def _zeros_like(view: View) -> View:
+    return View(0, view.shape, (0,) * view.ndim, view.dtype, None)  # movers read the address 0 as zeros
+
+
 def fill(out: View, value: float) -> None:
-    source = host_array((), FLOAT64)
-    source.owner[0] = value
-    if value == 0:
-        source = source._replace(dtype=out.dtype)  # zero has the same bits in every type
-    convert(Convert(out, source.broadcast_to(out.shape)))
+    source = _zeros_like(out)
+    if value != 0:
+        source = host_array((), FLOAT64).broadcast_to(out.shape)
+        source.owner[0] = value
+    convert(Convert(out, source))
 
 
-def _move_by_key(out: View, source: View, keys: Keys, phase: int) -> None:
-    by_key = out if phase == jobs.GATHER_ROWS else source
-    if by_key.size == 0:
-        return
-    row_rank = by_key.ndim - keys.rows.ndim
+def _move_by_key(out: View, source: View, row_rank: int, keys: jobs.KeyList, rows: int, phase: int) -> None:
+    """`rows` are shared out between the chunks."""
     columns = Columns.of(shared_axes([out, source], row_rank), 2)
-    workers = workers_for(_work_bytes(by_key.size, out, source) + keys.rows.size * jobs.CACHE_LINE)
-    if phase == jobs.GATHER_ROWS:
-        rows = keys.rows.size
-        grid = columns.grid(_TILE, rows, workers)
-    else:
-        # Each chunk owns some rows of the result and reads all the keys, so have no more than needed.
-        rows = keys.bound
-        grid = columns.grid(_TILE, min(rows, workers), workers)
+    moved_rows = keys.length if phase == jobs.OVERWRITE_ROWS else rows
+    elements = moved_rows * columns.strip[0] * size_of(columns.planes)
+    if elements == 0:
+        return
+    workers = workers_for(_work_bytes(elements, out, source) + moved_rows * jobs.CACHE_LINE)
+    # To overwrite, each chunk reads all the keys, so it needs work enough for every key to repay that.
+    useful_chunks = min(workers, 1 + columns.strip[0] * out.dtype.size // 16)
+    grid = columns.grid(_TILE, min(rows, useful_chunks) if phase == jobs.OVERWRITE_ROWS else rows, workers)
     job = jobs.MoveJob(
         mover(source.dtype, out.dtype),
         columns.strips(out, 0, table(axes_of(out, 0, out.ndim - row_rank))),
         columns.strips(source, 1, table(axes_of(source, 0, source.ndim - row_rank))),
         grid,
         rows,
-        key_list(keys),
+        keys,
+        streams(out) and phase != jobs.OVERWRITE_ROWS,
     )
     Runner("moves.move_rows", job, workers).run(grid.tasks, phase)
 
 
 def gather(plan: Gather) -> None:
-    _move_by_key(plan.out, plan.table, plan.keys, jobs.GATHER_ROWS)
+    out, source, keys = plan
+    _move_by_key(out, source, out.ndim - keys.rows.ndim, key_list(keys), keys.rows.size, jobs.GATHER_ROWS)
 
 
 def overwrite(out: View, source: View, keys: Keys) -> None:
-    _move_by_key(out, source, keys, jobs.OVERWRITE_ROWS)
+    _move_by_key(out, source, source.ndim - keys.rows.ndim, key_list(keys), keys.bound, jobs.OVERWRITE_ROWS)
+
+
+def copy_unnamed_rows(out: View, base: View | None, row_rank: int, pairs: jobs.KeyList) -> None:
+    """Write `base`, or zeros, to the rows that no pair names."""
+    rows = math.prod(out.shape[: out.ndim - row_rank])
+    _move_by_key(out, base or _zeros_like(out), row_rank, pairs, rows, jobs.COPY_UNNAMED_ROWS)

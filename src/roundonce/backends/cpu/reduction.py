@@ -4,7 +4,7 @@ from roundonce.backends.axes import merge, reduction_axes, size_of
 from roundonce.backends.cpu import jobs, summing
 from roundonce.backends.cpu.launch import workers_for
 from roundonce.backends.cpu.layout import Columns, table
-from roundonce.backends.cpu.moves import fill
+from roundonce.backends.cpu.moves import fill, streams
 from roundonce.plans import Reduce
 
 _FOLDED_BLOCK = 65536  # elements
@@ -26,6 +26,7 @@ def reduce(plan: Reduce) -> None:
     columns = Columns([], strip)
     terms = merge([axis[:2] for axis in kept] + summed)
     workers = workers_for(source.size * source.dtype.size + out.size * out.dtype.size)
+    is_short = not run and divisor == 1 and size_of(summed) <= summing.SHORT_ROW
     job = jobs.SumJob(
         source=summing.addend(
             columns.strips(source._replace(address=start), 0, table(terms)), source.dtype, out.dtype, adder
@@ -34,6 +35,7 @@ def reduce(plan: Reduce) -> None:
         weights=jobs.NO_FLAT,
         out=columns.strips(out, 1, table(kept, 1)),
         storer=summing.storer(out.dtype),
+        streams=streams(out),
         grid=columns.grid(jobs.LANES, size_of(terms), workers),
         terms=size_of(terms),
         pairs=jobs.NO_KEYS,
@@ -43,6 +45,7 @@ def reduce(plan: Reduce) -> None:
         divisor=divisor,
         is_integer=not out.dtype.is_float,
         tries_float64=summing.tries_float64(source.dtype, out.dtype),
+        short_rows=summing.short_rows(source.dtype, out.dtype) if is_short else jobs.NO_SHORT_ROWS,
         rounding=summing.rounding(out.dtype, (source.dtype,)),
     )
     summing.run_sums(job, workers)

@@ -3,7 +3,7 @@
 from roundonce.backends.axes import axes_of, shared_axes
 from roundonce.backends.cpu import jobs, summing
 from roundonce.backends.cpu.indices import sort
-from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for
+from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for, working_array
 from roundonce.backends.cpu.layout import (
     Columns,
     flat,
@@ -11,13 +11,12 @@ from roundonce.backends.cpu.layout import (
     mover,
     table,
 )
-from roundonce.backends.cpu.moves import convert, fill, overwrite
-from roundonce.backends.host import host_array
+from roundonce.backends.cpu.moves import convert, copy_unnamed_rows, fill, overwrite, streams
 from roundonce.backends.steps import write_base
 from roundonce.dtypes import BOOL, FLOAT64, INT64
 from roundonce.plans import Scatter
 
-_NARROW_ROW = 8
+_WIDE_ROW = 128  # bytes; a narrower row costs less to write twice than to look up
 _CELLS_PER_KEY = 2  # the most that all the tables together may have
 
 
@@ -35,13 +34,13 @@ def _sum_in_tables(plan: Scatter) -> bool:
     is_plain_sum = plan.combine == "sum" and plan.weights is None and out.dtype is not BOOL
     if not (
         is_plain_sum
-        and width <= _NARROW_ROW
+        and width <= jobs.NARROW_ROW
         and table_count
         and summing.tries_float64(source.dtype, out.dtype)
     ):
         return False
     wide = summing.accumulator(out.dtype)
-    tables = host_array((table_count, cells), INT64)
+    tables = working_array((table_count, cells), INT64)
     job = jobs.TableJob(
         source=flat(source, mover(source.dtype, wide)),
         base=jobs.NO_FLAT if base is None else flat(base, mover(base.dtype, wide)),
@@ -72,15 +71,20 @@ def _sum_sorted(plan: Scatter) -> None:
         for array, view in enumerate(views)
     ]
     pairs = sort(keys)
+    is_in_place = base is not None and base.is_same(out)
     workers = _workers(plan)
     factors = (source.dtype,) if weights is None else (source.dtype, weights.dtype)
     adder = "rows_adder" if weights is None else "weighted_rows_adder"
+    short_rows = jobs.NO_SHORT_ROWS
+    if combine == "sum" and weights is None:
+        short_rows = summing.short_rows(source.dtype, out.dtype, base and base.dtype)
     job = jobs.SumJob(
         source=summing.addend(strips[0], source.dtype, out.dtype, adder),
         base=jobs.NO_ADDEND if base is None else summing.addend(strips[2], base.dtype, out.dtype),
         weights=jobs.NO_FLAT if weights is None else flat(weights, mover(weights.dtype, FLOAT64)),
         out=strips[1],
         storer=summing.storer(out.dtype),
+        streams=streams(out) and not is_in_place,
         grid=columns.grid(jobs.LANES, pairs.entries.length, workers),
         terms=pairs.entries.length,
         pairs=pairs.entries,
@@ -90,9 +94,14 @@ def _sum_sorted(plan: Scatter) -> None:
         divisor=0 if combine == "mean" else 1,
         is_integer=not out.dtype.is_float,
         tries_float64=summing.tries_float64(source.dtype, out.dtype),
+        short_rows=short_rows,
         rounding=summing.rounding(out.dtype, factors, base and base.dtype),
     )
-    summing.run_sums(job, workers, lambda: write_base(plan, convert, fill))
+    if is_in_place or columns.strip[0] * out.dtype.size < _WIDE_ROW:
+        summing.run_sums(job, workers, lambda: write_base(plan, convert, fill))
+    else:
+        summing.run_sums(job, workers)
+        copy_unnamed_rows(out, base, row_rank, pairs.entries)
 
 
 def scatter(plan: Scatter) -> None:

@@ -4,16 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 
 from roundonce.backends.cpu import jobs
-from roundonce.backends.cpu.launch import Runner
+from roundonce.backends.cpu.launch import Runner, working_array
 from roundonce.backends.cpu.layout import mover
 from roundonce.backends.cpu.loader import kernel
 from roundonce.backends.host import host_array
-from roundonce.dtypes import BOOL, FLOAT64, INT64, DType
+from roundonce.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
 
 # How many results each tier has settled. Tests read it, to show that their data reaches every tier.
 tier_counts = host_array((3,), INT64)
 tier_counts.owner.fill(0)
 
+SHORT_ROW = 4  # terms
 _TERM_COUNT_BITS = 47
 
 
@@ -39,6 +40,16 @@ def addend(strips: jobs.Strips, terms: DType, result: DType, adder: str = "rows_
     return jobs.Addend(strips, kernel(f"tier1.{adder}", terms, accumulator(result)), loader, terms is INT64)
 
 
+def short_rows(terms: DType, result: DType, base: DType | None = None) -> jobs.ShortRows:
+    """For plain sums."""
+    if not (terms.is_float and terms.size == 2 and result is terms and base in (None, terms)):
+        return jobs.NO_SHORT_ROWS
+    adder = kernel("tier1.rows_adder", terms, FLOAT32)
+    # The fewer spare bits float32 has, the sooner some sum in a batch rounds.
+    most = SHORT_ROW if terms is BFLOAT16 else 1
+    return jobs.ShortRows(most, adder, adder if base else 0, mover(FLOAT32, result))
+
+
 def _exponent_range(dtype: DType) -> tuple[int, int]:
     """Bound the last bit and the size of a value, as the third tier sees it: in float64 or int64."""
     if not dtype.is_float:
@@ -55,9 +66,10 @@ def rounding(result: DType, factors: Sequence[DType], base: DType | None = None)
         low, high = min(low, base_low), max(high, base_high)
     high += _TERM_COUNT_BITS
     limbs = (high - low) // 32 + 4  # a deposit touches three limbs
+    fits_bins = len(factors) == 1 and factors[0].is_float and factors[0] is not FLOAT64
     # An infinity or a NaN could come from overflow, or miss a block of int64 terms that tier 2 passed over.
     trusts_specials = high <= FLOAT64.max_exponent and INT64 not in factors
-    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, trusts_specials)
+    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, fits_bins, trusts_specials)
 
 
 def tries_float64(terms: DType, result: DType) -> bool:
@@ -68,7 +80,7 @@ def tries_float64(terms: DType, result: DType) -> bool:
 def run_sums(job: jobs.SumJob, workers: int, before_writing: Callable[[], None] = lambda: None) -> None:
     """Run a job, letting chunks share a long row."""
     may_split = job.grid.chunks > 1 and (job.row_terms or job.terms) > job.block
-    partials = host_array((2 * job.grid.tasks * jobs.PARTIAL_WORDS,), FLOAT64) if may_split else None
+    partials = working_array((2 * job.grid.tasks * jobs.PARTIAL_WORDS,), FLOAT64) if may_split else None
     job = job._replace(partials=partials.address if partials else 0, tier_counts=tier_counts.address)
     runner = Runner("sums.sum_rows", job, workers)
     before_writing()

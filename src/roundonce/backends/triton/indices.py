@@ -10,7 +10,16 @@ from roundonce.backends.steps import first_bad_index
 from roundonce.backends.triton import launch as launching
 from roundonce.backends.triton.jobs import Groups, IndexColumn
 from roundonce.backends.triton.kernels.locating import find_keys
-from roundonce.backends.triton.launch import TILE, as_view, by_rows, ceil_div, empty, launch, offset_type
+from roundonce.backends.triton.launch import (
+    TILE,
+    allocating,
+    as_view,
+    by_rows,
+    ceil_div,
+    empty,
+    launch,
+    offset_type,
+)
 from roundonce.backends.triton.moves import convert
 from roundonce.dtypes import BOOL, INT32, INT64, DType
 from roundonce.plans import NO_ROW, Convert, Keys, Locate
@@ -28,6 +37,19 @@ def _on_host(values: View) -> NDArray[np.int64]:
     return _copy(values, INT64).cpu().numpy()
 
 
+def _sortable(keys: Keys) -> torch.Tensor:
+    if keys.rows.size >= 2**31:
+        raise ValueError(f"the index has {keys.rows.size} entries, but a device can sort at most 2**31 - 1")
+    flat: torch.Tensor = keys.rows.owner
+    return flat
+
+
+def _sort(keys: Keys) -> tuple[torch.Tensor, torch.Tensor]:
+    if keys.ascends:
+        return keys.rows.owner, torch.arange(keys.rows.size, device=keys.rows.owner.device)
+    return torch.sort(_sortable(keys), stable=True)
+
+
 def _differs_from_neighbour(ordered: torch.Tensor, step: int) -> torch.Tensor:
     """Mark the first (step 1) or the last (step -1) of each run of equal keys."""
     marks = ordered != ordered.roll(step)
@@ -35,18 +57,20 @@ def _differs_from_neighbour(ordered: torch.Tensor, step: int) -> torch.Tensor:
     return marks
 
 
+@allocating()
 def keep_last(keys: Keys) -> Keys:
     if keys.ascends:
         return keys
-    ordered, order = torch.sort(keys.rows.owner, stable=True)
+    ordered, order = _sort(keys)
     winners = torch.empty_like(ordered)
     winners.scatter_(0, order, ordered.masked_fill(~_differs_from_neighbour(ordered, -1), NO_ROW))
     return Keys(as_view(winners, keys.rows.shape, keys.rows.dtype), keys.bound)
 
 
+@allocating()
 def group(keys: Keys, piece: int) -> Groups:
     """Sort the keys. Counting their runs would wait for the device, so list as many as there could be."""
-    ordered, order = torch.sort(keys.rows.owner, stable=True)
+    ordered, order = _sort(keys)
     ranks = _differs_from_neighbour(ordered, 1).cumsum(0, dtype=ordered.dtype)
     most_runs = min(keys.rows.size, keys.bound + 1)
     starts = torch.searchsorted(ranks, torch.arange(1, most_runs + 2, dtype=ranks.dtype, device=ranks.device))
@@ -76,13 +100,15 @@ def locate(plan: Locate) -> Keys:
     return keep_last(keys) if plan.last_only else keys
 
 
+@allocating()
 def nonzero(mask: View) -> View:
     positions = _copy(mask, BOOL).nonzero().flatten()
     return as_view(positions, tuple(positions.shape), INT64)
 
 
+@allocating()
 def unique(keys: Keys) -> tuple[View, Keys]:
-    distinct, ranks = torch.unique(keys.rows.owner, sorted=True, return_inverse=True)
+    distinct, ranks = torch.unique(_sortable(keys), sorted=True, return_inverse=True)
     skipped = int((distinct[:1] == NO_ROW).sum())  # it sorts first, and its rank becomes NO_ROW
     rows = distinct[skipped:].to(torch.int64)
     return as_view(rows, tuple(rows.shape), INT64), Keys(

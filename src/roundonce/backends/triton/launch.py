@@ -1,7 +1,8 @@
 """From views to kernel arguments, and running a kernel on the arrays' device and its current stream."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -53,13 +54,20 @@ def as_view(tensor: torch.Tensor, shape: Shape, dtype: DType) -> View:
     return View(tensor.data_ptr(), shape, dense_strides(shape, dtype.size), dtype, tensor)
 
 
+@contextlib.contextmanager
+def allocating() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError("the device has too little memory for this call's working arrays") from error
+
+
+@allocating()
 def empty(shape: Shape, dtype: DType, device: torch.device) -> View:
     """Allocate working memory, whose owner is flat."""
-    try:
-        tensor = torch.empty(torch.Size(shape).numel(), dtype=getattr(torch, dtype.name), device=device)
-    except RuntimeError as error:
-        raise MemoryError(f"cannot allocate working memory of shape {shape} and type {dtype}") from error
-    return as_view(tensor, shape, dtype)
+    return as_view(
+        torch.empty(math.prod(shape), dtype=getattr(torch, dtype.name), device=device), shape, dtype
+    )
 
 
 def launch(

@@ -1,5 +1,6 @@
 """The reduce and scatter primitives: choosing tiles, and cutting long rows into pieces."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from roundonce.backends.axes import reduction_axes, shared_axes, size_of
@@ -79,7 +80,9 @@ class _Sums:
         self._job = self._job._replace(pieces=Pieces(headers.owner, words.owner, size, per_row))
         self._piece_words = words.size
 
-    def run(self, mode: int, items: int, tile: _Tile) -> None:
+    def run(
+        self, mode: int, items: int, tile: _Tile, before_writing: Callable[[], None] = lambda: None
+    ) -> None:
         """Try float32 pairs, and then redo in digits the programs that could not prove theirs exact."""
         programs = ceil_div(items, tile.rows) * ceil_div(self._job.width, tile.lanes)
         constants: dict[str, Any] = {
@@ -88,9 +91,10 @@ class _Sums:
             "DIVISION_STEPS": 0 if mode == PIECES else self._division_steps,
             **dict(zip(("ROWS", "TERMS", "LANES"), tile, strict=True)),
         }
-        unproved = None
-        if self._tries_pairs and mode != JOINED_ROWS:
-            unproved = empty((programs,), INT8, self._device).owner
+        tries_pairs = self._tries_pairs and mode != JOINED_ROWS
+        unproved = empty((programs,), INT8, self._device).owner if tries_pairs else None
+        before_writing()
+        if tries_pairs:
             launch(sum_in_pairs, programs, self._device, self._job, items, unproved, **constants)
         grid = programs if unproved is None else min(programs, _REDO_PROGRAMS)
         # More threads share the same tile, since digits take many more registers than pairs.
@@ -167,8 +171,7 @@ def _scatter_sums(plan: Scatter) -> None:
         # A chunk may hold the end of one long row and the start of another.
         sums.keep_pieces(2 * groups.chunks, digits)
         sums.run(PIECES, 2 * groups.chunks, _Tile.of(min(_WARP_TILE // lanes, 32), lanes))
-    write_base(plan, convert, fill)
-    sums.run(WHOLE_ROWS, len(groups.starts) - 1, _Tile.of(1, lanes))
+    sums.run(WHOLE_ROWS, len(groups.starts) - 1, _Tile.of(1, lanes), lambda: write_base(plan, convert, fill))
     if groups.chunks > 1:
         sums.run(JOINED_ROWS, groups.chunks, _join_tile(min(groups.chunks, 16), width))
 

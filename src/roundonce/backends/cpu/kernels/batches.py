@@ -2,14 +2,24 @@
 
 from typing import Annotated
 
-from roundonce.backends.cpu.jobs import BLOCK, LANES, PARTIAL_WORDS, STRIP, SumJob
+from roundonce.backends.cpu.jobs import BLOCK, LANES, PARTIAL_WORDS, STRIP, Addend, SumJob
 from roundonce.backends.cpu.kernels.compiler import helper
+from roundonce.backends.cpu.kernels.machine import address_of
 from roundonce.backends.cpu.kernels.records import Floats, Ints, Scratch
 from roundonce.backends.cpu.kernels.tier1 import AHEAD
 from roundonce.backends.cpu.kernels.tier3 import MOST_LIMBS
-from roundonce.backends.cpu.kernels.walking import get_key, list_addresses, move_listed, to_addresses
+from roundonce.backends.cpu.kernels.walking import (
+    addresses_of,
+    first_pair,
+    get_key,
+    list_addresses,
+    move_listed,
+    move_strip,
+    to_addresses,
+)
 
 REDONE_LANES = 32  # that tier 3 works on side by side
+BINS = 32  # for each of them
 
 
 class Batch(Scratch):
@@ -34,6 +44,7 @@ class Batch(Scratch):
     strip_state: Annotated[Floats, PARTIAL_WORDS]
     values: Annotated[Floats, STRIP]
     limbs: Annotated[Ints, REDONE_LANES * MOST_LIMBS]
+    bins: Annotated[Floats, REDONE_LANES * BINS]
     not_finite: Annotated[Floats, REDONE_LANES]
 
 
@@ -47,15 +58,7 @@ def row_of(job: SumJob, term: int) -> int:
 @helper
 def first_term(job: SumJob, row: int, low: int) -> int:
     """Return the first term from `low` on that belongs to `row` or a later one."""
-    if job.row_terms:
-        return row * job.row_terms
-    high, leap = low, 1
-    while high < job.terms and row_of(job, high) < row:
-        low, high, leap = high + 1, min(high + leap, job.terms), 2 * leap
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if row_of(job, middle) < row else (low, middle)
-    return low
+    return row * job.row_terms if job.row_terms else first_pair(job.pairs, row, low)
 
 
 @helper
@@ -72,9 +75,9 @@ def list_terms(job: SumJob, batch: Batch, first: int, stop: int) -> None:
         for i in range(listed):
             batch.terms[i] = get_key(job.pairs.address, job.pairs.size, 2 * (first + i) + 1)
         if job.weights.address:
-            to_addresses(batch.spare, batch.terms, job.weights.address, job.weights.axes, count)
+            addresses_of(batch.spare, batch.terms, job.weights.address, job.weights.axes, count)
             move_listed(job.weights.mover, batch.extras, batch.spare, count, batch.spare + BLOCK, True)
-        to_addresses(batch.terms, batch.terms, batch.source, job.source.strips.rows, listed)
+        to_addresses(batch.terms, batch.source, job.source.strips.rows, listed)
     if job.run:
         strips = (job.run + STRIP - 1) // STRIP
         for i in range(count):
@@ -86,6 +89,11 @@ def list_terms(job: SumJob, batch: Batch, first: int, stop: int) -> None:
 @helper
 def list_base(job: SumJob, batch: Batch) -> None:
     """List each row's old value as its one term."""
-    to_addresses(batch.terms, batch.numbers, batch.base, job.base.strips.rows, batch.rows)
+    addresses_of(batch.terms, batch.numbers, batch.base, job.base.strips.rows, batch.rows)
     for row in range(batch.rows + 1):
         batch.starts[row] = row
+
+
+@helper
+def load_values(addend: Addend, batch: Batch, address: int, count: int) -> None:
+    move_strip(addend.loader, address_of(batch.values), address, count, 8, addend.strips.step)

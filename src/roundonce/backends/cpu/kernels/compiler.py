@@ -112,6 +112,7 @@ def optimised_module(name: str, variant: tuple[object, ...], entry: str, machine
         lowered = _lower(function, tuple(numba_type(each.annotation) for each in parameters), is_entry=True)
         module = _link(lowered.library)
 
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for symbol in [*module.functions, *module.global_variables]:
         if symbol.name == lowered.fndesc.llvm_cfunc_wrapper_name:
             symbol.name = entry

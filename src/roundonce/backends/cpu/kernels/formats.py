@@ -137,6 +137,6 @@ def convert(values: Lanes, source: DType, result: DType) -> Lanes:
 def to_term(values: Lanes, source: DType, accumulator: DType) -> Lanes:
     """Convert for a sum, in which any NaN will do, and OR counts the true terms."""
     if source.is_float:
-        return _as_float64(_widen(values, source))
+        return _widen(values, source) if accumulator is FLOAT32 else _as_float64(_widen(values, source))
     converted = convert(values, source, accumulator)
     return converted.to("zext", I64) if accumulator is BOOL else converted

@@ -10,16 +10,23 @@ from typing import Any
 from llvmlite import ir
 
 from roundonce.backends.cpu import target
-from roundonce.backends.cpu.kernels.lanes import I32, I64, Lanes, builder, constant, traced
+from roundonce.backends.cpu.kernels.lanes import I32, I64, Lanes, builder, constant, llvm_call, traced
 
 _X86_DEFAULT_MODE = 0x1F80  # to nearest, subnormals kept, no traps, all flags clear
 _X86_INEXACT = 0x20
 _ARM_INEXACT = 0x10
 
 
-def _assembly(text: str, constraints: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder().asm(signature, text, f"{constraints},~{{memory}}", arguments, side_effect=True)
+def _assembly(text: str, *arguments: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder().asm(signature, text, "r," * len(arguments) + "~{memory}", arguments, side_effect=True)
+
+
+def _fenced(intrinsic: str, result: Any, *arguments: Any) -> Any:
+    _assembly("")
+    value = llvm_call(intrinsic, result, *arguments)
+    _assembly("")
+    return value
 
 
 def _stack_word() -> Any:
@@ -29,19 +36,19 @@ def _stack_word() -> Any:
 
 def _read(arm_register: str) -> Lanes:
     if not target.IS_X86:
-        return Lanes(_assembly(f"mrs $0, {arm_register}", "=r", I64))
+        return Lanes(_fenced(f"llvm.aarch64.get.{arm_register}", I64))
     slot = _stack_word()
-    _assembly("stmxcsr ($0)", "r", ir.VoidType(), slot)
+    _assembly("stmxcsr ($0)", slot)
     return Lanes(builder().load(slot)).to("zext", I64)
 
 
 def _write(arm_register: str, value: Lanes) -> None:
     if not target.IS_X86:
-        _assembly(f"msr {arm_register}, $0", "r", ir.VoidType(), value.value)
+        _fenced(f"llvm.aarch64.set.{arm_register}", ir.VoidType(), value.value)
         return
     slot = _stack_word()
     builder().store(value.to("trunc", I32).value, slot)
-    _assembly("ldmxcsr ($0)", "r", ir.VoidType(), slot)
+    _assembly("ldmxcsr ($0)", slot)
 
 
 def _default() -> Lanes:

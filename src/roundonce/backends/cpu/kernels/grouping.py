@@ -1,10 +1,37 @@
 """Bringing equal keys together, with a stable radix sort."""
 
-from roundonce.backends.cpu.jobs import ALLOT, COUNT, KEEP_LAST, RunsJob, SortJob
-from roundonce.backends.cpu.kernels.machine import ints
+from roundonce.backends.cpu.jobs import ALLOT, CACHE_LINE, COUNT, KEEP_LAST, RunsJob, SortJob
+from roundonce.backends.cpu.kernels.compiler import helper
+from roundonce.backends.cpu.kernels.machine import ints, prefetch
 from roundonce.backends.cpu.kernels.records import report
 from roundonce.backends.cpu.kernels.walking import get_key, set_key, share
 from roundonce.plans import NO_ROW
+
+
+@helper
+def _sort_chunk(job: SortJob, phase: int, task: int, size: int) -> None:
+    source, pairs, shift, last_digit = job.source.address, job.pairs, job.shift, (1 << job.bits) - 1
+    counts = ints(job.counts) + (task << job.bits)
+    spacing = 1 if shift == 0 else 2
+    entries = range(
+        share(job.source.length, job.chunks, task), share(job.source.length, job.chunks, task + 1)
+    )
+    if phase == COUNT:
+        for digit in range(last_digit + 1):
+            counts[digit] = 0
+        for i in entries:
+            key = get_key(source, size, spacing * i)
+            counts[key >> shift & last_digit] += key != NO_ROW
+        return
+    for i in entries:
+        key = get_key(source, size, spacing * i)
+        if key != NO_ROW:
+            digit = key >> shift & last_digit
+            place = counts[digit]
+            counts[digit] = place + 1
+            prefetch(pairs + 2 * size * place + CACHE_LINE)
+            set_key(pairs, size, 2 * place, key)
+            set_key(pairs, size, 2 * place + 1, i if spacing == 1 else get_key(source, size, 2 * i + 1))
 
 
 def sort_pass(job: SortJob, phase: int, task: int, scratch: int) -> None:
@@ -18,29 +45,10 @@ def sort_pass(job: SortJob, phase: int, task: int, scratch: int) -> None:
         report(job, "length", start)
         return
 
-    counts = ints(job.counts) + task * digits
-    source, size = job.source.address, job.source.size
-    spacing = 1 if job.shift == 0 else 2
-    entries = range(
-        share(job.source.length, job.chunks, task), share(job.source.length, job.chunks, task + 1)
-    )
-    if phase == COUNT:
-        for digit in range(digits):
-            counts[digit] = 0
-        for i in entries:
-            key = get_key(source, size, spacing * i)
-            counts[key >> job.shift & digits - 1] += key != NO_ROW
+    if job.source.size == 4:
+        _sort_chunk(job, phase, task, 4)
     else:
-        for i in entries:
-            key = get_key(source, size, spacing * i)
-            if key != NO_ROW:
-                digit = key >> job.shift & digits - 1
-                place = counts[digit]
-                counts[digit] = place + 1
-                set_key(job.pairs, size, 2 * place, key)
-                set_key(
-                    job.pairs, size, 2 * place + 1, i if spacing == 1 else get_key(source, size, 2 * i + 1)
-                )
+        _sort_chunk(job, phase, task, 8)
 
 
 def walk_runs(job: RunsJob, phase: int, task: int, scratch: int) -> None:

@@ -13,6 +13,7 @@ from numba import types
 from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
+from roundonce.backends.cpu.jobs import CACHE_LINE
 from roundonce.backends.cpu.kernels.compiler import teach_numba
 from roundonce.backends.cpu.kernels.records import PointerType
 
@@ -129,6 +130,12 @@ def load(address: Lanes, element: Any, count: int, step: Lanes | None = None) ->
 
 def store(address: Lanes, values: Lanes) -> None:
     builder().store(values.value, pointer(address, values.value.type), align=1)
+
+
+def stream(address: Lanes, values: Lanes) -> None:
+    """Store whole cache lines past the cache, which saves reading them first."""
+    instruction = builder().store(values.value, pointer(address, values.value.type), align=CACHE_LINE)
+    instruction.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
 
 
 class _VectorType(types.Type):  # type: ignore[misc]

@@ -2,6 +2,8 @@
 
 from llvmlite import ir
 
+from roundonce.backends.cpu import target
+from roundonce.backends.cpu.jobs import CACHE_LINE
 from roundonce.backends.cpu.kernels.lanes import (
     F64,
     I8,
@@ -53,6 +55,18 @@ def call(kernel: Lanes, *arguments: Lanes) -> None:
 def prefetch(address: Lanes) -> None:
     """Start fetching a cache line. Any address will do: this never faults."""
     llvm_call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), I32(0), I32(3), I32(1))
+
+
+def prefetch_bytes(address: Lanes, count: int) -> None:
+    for offset in range(0, count, CACHE_LINE):
+        prefetch(address + offset)
+
+
+@traced
+def finish_stores() -> None:
+    """Streaming stores are not ordered with others, so threads could otherwise miss them."""
+    if target.IS_X86:
+        llvm_call("llvm.x86.sse.sfence", ir.VoidType())
 
 
 @traced

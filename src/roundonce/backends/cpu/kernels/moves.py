@@ -2,14 +2,23 @@
 
 from typing import Annotated
 
-from roundonce.backends.cpu.jobs import BLOCK, GATHER_ROWS, OVERWRITE_ROWS, MoveJob
+from roundonce.backends.cpu.jobs import (
+    BLOCK,
+    COPY_ROWS,
+    COPY_UNNAMED_ROWS,
+    GATHER_ROWS,
+    OVERWRITE_ROWS,
+    MoveJob,
+)
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import call
 from roundonce.backends.cpu.kernels.records import Ints, Scratch
 from roundonce.backends.cpu.kernels.walking import (
     chunk_of,
+    first_pair,
     get_key,
     list_addresses,
+    read_keys,
     share,
     start_of,
     to_addresses,
@@ -18,19 +27,41 @@ from roundonce.backends.cpu.kernels.walking import (
 
 
 class Lists(Scratch):
+    keys: Annotated[Ints, BLOCK]
     targets: Annotated[Ints, BLOCK]
     sources: Annotated[Ints, BLOCK]
 
 
 @helper
-def _keys_in_range(job: MoveJob, lists: Lists, first: int, low: int, high: int) -> int:
-    """List a block's keys that are in `[low, high)`, and their positions. Return how many."""
-    count = 0
-    for position in range(first, min(first + BLOCK, job.keys.length)):
-        key = get_key(job.keys.address, job.keys.size, position)
-        lists.targets[count], lists.sources[count] = key, position
-        count += (low <= key) & (key < high)
-    return count
+def _keys_in_range(job: MoveJob, lists: Lists, first: int, count: int, low: int, high: int) -> int:
+    """List the keys of a block that are in `[low, high)`, and their positions. Return how many."""
+    targets, sources = lists.targets, lists.sources
+    read_keys(job.keys, first, count, lists.keys)
+    signs = 0
+    for i in range(count):
+        key = lists.keys[i]
+        targets[i], sources[i] = key, first + i
+        signs |= key - low | high - 1 - key
+    if signs >= 0:
+        return count
+    listed = 0
+    for i in range(count):
+        key = lists.keys[i]
+        targets[listed], sources[listed] = key, first + i
+        listed += (key - low | high - 1 - key) >= 0
+    return listed
+
+
+@helper
+def _unnamed_rows(job: MoveJob, lists: Lists, first: int, count: int) -> int:
+    """List the rows of a block that none of the sorted pairs names. Return how many."""
+    pairs = job.keys
+    listed = pair = 0
+    for row in range(first, first + count):
+        pair = first_pair(pairs, row, pair)
+        lists.targets[listed] = lists.sources[listed] = row
+        listed += pair == pairs.length or get_key(pairs.address, pairs.size, 2 * pair) != row
+    return listed
 
 
 def move_rows(job: MoveJob, phase: int, task: int, lists: Lists) -> None:
@@ -40,17 +71,28 @@ def move_rows(job: MoveJob, phase: int, task: int, lists: Lists) -> None:
     # To overwrite, a chunk owns rows of the target and goes through all the keys in order: the last wins.
     start, stop = (0, job.keys.length) if phase == OVERWRITE_ROWS else (low, high)
     for first in range(start, stop, BLOCK):
+        count = min(BLOCK, stop - first)
         if phase == OVERWRITE_ROWS:
-            count = _keys_in_range(job, lists, first, low, high)
-            to_addresses(lists.targets, lists.targets, target, job.target.rows, count)
-            to_addresses(lists.sources, lists.sources, source, job.source.rows, count)
-        else:
-            count = min(BLOCK, stop - first)
+            count = _keys_in_range(job, lists, first, count, low, high)
+        elif phase == COPY_UNNAMED_ROWS:
+            count = _unnamed_rows(job, lists, first, count)
+        elif phase == GATHER_ROWS:
+            read_keys(job.keys, first, count, lists.sources)
+        if phase in (COPY_ROWS, GATHER_ROWS):
             list_addresses(lists.targets, target, job.target.rows, first, count)
-            if phase == GATHER_ROWS:
-                for i in range(count):
-                    lists.sources[i] = get_key(job.keys.address, job.keys.size, first + i)
-                to_addresses(lists.sources, lists.sources, source, job.source.rows, count)
-            else:
-                list_addresses(lists.sources, source, job.source.rows, first, count)
-        call(job.mover, lists.targets, lists.sources, count, width, job.target.step, job.source.step)
+        else:
+            to_addresses(lists.targets, target, job.target.rows, count)
+        if phase == COPY_ROWS:
+            list_addresses(lists.sources, source, job.source.rows, first, count)
+        else:
+            to_addresses(lists.sources, source, job.source.rows, count)
+        call(
+            job.mover,
+            lists.targets,
+            lists.sources,
+            count,
+            width,
+            job.target.step,
+            job.source.step,
+            job.streams,
+        )

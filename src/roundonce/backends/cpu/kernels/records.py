@@ -17,7 +17,7 @@ from numba.extending import (
     register_model,
 )
 
-from roundonce.backends.cpu.jobs import SCRATCH_BYTES, Axes
+from roundonce.backends.cpu.jobs import SCRATCH_BYTES, Address, Axes
 
 Element = TypeVar("Element")
 WORD = ir.IntType(64)
@@ -86,7 +86,9 @@ def _fields(layout: type) -> dict[str, tuple[int, Any]]:
     place = 0
     for name, annotation in layout.__annotations__.items():
         words = 1
-        if hasattr(annotation, "__metadata__"):
+        if annotation == Address:
+            annotation = int
+        elif hasattr(annotation, "__metadata__"):
             annotation, words = typing.get_args(annotation)
             place += -place % 8  # a cache line
         fields[name] = place, annotation

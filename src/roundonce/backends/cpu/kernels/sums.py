@@ -6,7 +6,7 @@ from roundonce.backends.cpu.kernels.batches import Batch, first_term, row_of
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import atomic_add, floats, ints
 from roundonce.backends.cpu.kernels.records import Floats
-from roundonce.backends.cpu.kernels.tiers import accumulate, finish, finish_in_float64, merge_piece
+from roundonce.backends.cpu.kernels.tiers import accumulate, finish, finish_plainly, merge_piece
 from roundonce.backends.cpu.kernels.walking import chunk_of, share, start_of, width_of
 
 
@@ -60,7 +60,7 @@ def _sum_chunk(job: SumJob, task: int, batch: Batch, start: int, stop: int) -> N
         if not is_long:
             _grow_batch(job, batch, stop)
             end = batch.bounds[batch.rows]
-        if is_long or not finish_in_float64(job, batch):
+        if is_long or not finish_plainly(job, batch):
             accumulate(job, batch, term, min(end, stop), is_long and job.tries_float64 != 0)
             if term == first and end <= stop:
                 finish(job, batch)

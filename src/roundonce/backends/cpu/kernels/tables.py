@@ -2,12 +2,19 @@
 
 from typing import Annotated
 
-from roundonce.backends.cpu.jobs import BLOCK, FILL_TABLES, MERGE_TABLES, TableJob
+from roundonce.backends.cpu.jobs import BLOCK, FILL_TABLES, MERGE_TABLES, NARROW_ROW, TableJob
 from roundonce.backends.cpu.kernels import fpu
 from roundonce.backends.cpu.kernels.compiler import helper
-from roundonce.backends.cpu.kernels.machine import bits_of, from_bits, ints, prefetch, wrapping_add
+from roundonce.backends.cpu.kernels.lanes import F64, Lanes, load, store, traced
+from roundonce.backends.cpu.kernels.machine import bits_of, floats, from_bits, ints, prefetch, wrapping_add
 from roundonce.backends.cpu.kernels.records import Ints, Scratch, report
-from roundonce.backends.cpu.kernels.walking import get_key, move_listed, read_flat, share, to_addresses
+from roundonce.backends.cpu.kernels.walking import (
+    move_listed,
+    read_flat,
+    read_keys,
+    share,
+    to_addresses,
+)
 
 # Marks a cell that no key names. As a float it is -0, which any term plus 0 replaces; integers count from it.
 _UNTOUCHED = -(2**63)
@@ -15,8 +22,8 @@ _AHEAD = 32
 
 
 class Buffers(Scratch):
-    values: Annotated[Ints, BLOCK]
-    cells: Annotated[Ints, BLOCK]
+    values: Annotated[Ints, BLOCK * NARROW_ROW]
+    cells: Annotated[Ints, BLOCK + _AHEAD]
     spare: Annotated[Ints, 2 * BLOCK]
 
 
@@ -28,22 +35,47 @@ def _add(job: TableJob, cell: int, term: int) -> int:
     return total
 
 
+@traced
+def _add_four(cells: Lanes, terms: Lanes) -> None:
+    store(cells, load(cells, F64, 4) + (load(terms, F64, 4) + 0.0))
+
+
+@helper
+def _add_block(job: TableJob, table: Ints, keys: Ints, values: Ints, count: int) -> None:
+    width = job.width
+    if width == 1 and not job.is_integer:
+        for i in range(count):
+            prefetch(table + keys[i + _AHEAD])
+            if keys[i] >= 0:
+                floats(table)[keys[i]] += floats(values)[i] + 0.0
+        return
+    in_vectors = 0 if job.is_integer else width & ~3
+    for i in range(count):
+        prefetch(table + keys[i + _AHEAD] * width)
+        if keys[i] >= 0:
+            cells, terms = table + keys[i] * width, values + i * width
+            for j in range(0, in_vectors, 4):
+                _add_four(cells + j, terms + j)
+            j = in_vectors
+            while j < width:
+                cells[j] = _add(job, cells[j], terms[j])
+                j += 1
+
+
 @helper
 def _fill(job: TableJob, task: int, buffers: Buffers) -> None:
-    table, width, keys = ints(job.tables) + task * job.cells, job.width, job.keys
-    for cell in range(job.cells):
+    cells, width, keys = job.cells, job.width, job.keys
+    table = ints(job.tables) + task * cells
+    for cell in range(cells):
         table[cell] = _UNTOUCHED
+    for i in range(BLOCK + _AHEAD):
+        buffers.cells[i] = 0
     first, stop = share(keys.length, job.table_count, task), share(keys.length, job.table_count, task + 1)
     while first < stop and not fpu.has_rounded():
-        count = min(BLOCK // width, stop - first)
+        count = min(BLOCK, stop - first)
         read_flat(job.source, first * width, count * width, buffers.values, buffers.spare)
-        for i in range(count):
-            prefetch(table + get_key(keys.address, keys.size, min(first + i + _AHEAD, stop - 1)) * width)
-            cell = get_key(keys.address, keys.size, first + i) * width
-            if cell >= 0:
-                table[cell] = _add(job, table[cell], buffers.values[i * width])
-                for j in range(1, width):
-                    table[cell + j] = _add(job, table[cell + j], buffers.values[i * width + j])
+        read_keys(keys, first, min(count + _AHEAD, stop - first), buffers.cells)
+        _add_block(job, table, buffers.cells, buffers.values, count)
         first += count
 
 
@@ -77,7 +109,7 @@ def _write(job: TableJob, first: int, count: int, buffers: Buffers) -> None:
             total = wrapping_add(total ^ _UNTOUCHED, buffers.values[i] if job.base.address else 0)
         buffers.cells[touched], buffers.values[touched] = first + i, total
         touched += totals[i] != _UNTOUCHED
-    to_addresses(buffers.cells, buffers.cells, job.out.address, job.out.axes, touched)
+    to_addresses(buffers.cells, job.out.address, job.out.axes, touched)
     move_listed(job.out.mover, buffers.values, buffers.cells, touched, buffers.spare, False)
 
 

@@ -1,4 +1,4 @@
-"""Tier 1: plain sums in float64 or int64 vectors. The caller asks the processor whether any of it rounded.
+"""Tier 1: plain sums in vectors. The caller asks the processor whether any of it rounded.
 
 Every adder takes the same arguments. Row `r` has the terms from `starts[r]` up to `starts[r + 1]`; a term
 is a strip of elements `step` bytes apart, at the address in `terms`. The list goes on for `AHEAD` entries
@@ -11,12 +11,18 @@ from typing import Any
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.formats import element_type, to_term
 from roundonce.backends.cpu.kernels.lanes import F64, I64, Lanes, constant, load, store, traced
-from roundonce.backends.cpu.kernels.machine import prefetch
+from roundonce.backends.cpu.kernels.machine import address_of, prefetch_bytes
 from roundonce.backends.cpu.kernels.records import Ints
 from roundonce.dtypes import DType
 
 WIDE, NARROW = 32, 8  # lanes
-AHEAD = 8  # also the terms that are read side by side
+AHEAD = 24
+_SIDE_BY_SIDE = 8  # terms
+_SHORT_TERM = 256  # bytes; such terms are soon used up, so are fetched from further ahead
+
+
+def _lane_type(accumulator: DType) -> Any:
+    return element_type(accumulator) if accumulator.is_float else I64
 
 
 def _reader(source: DType, accumulator: DType) -> Callable[..., Lanes]:
@@ -26,18 +32,14 @@ def _reader(source: DType, accumulator: DType) -> Callable[..., Lanes]:
     return read
 
 
-def _prefetch_all(address: Lanes, size: int) -> None:
-    for line in range(0, size, 64):
-        prefetch(address + line)
-
-
 def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bool, is_weighted: bool) -> Any:
     """Build a helper that adds some terms to as many whole vectors of columns as fit."""
-    element, read = F64 if accumulator.is_float else I64, _reader(source, accumulator)
+    element, read = _lane_type(accumulator), _reader(source, accumulator)
+    size, sum_size = source.size, accumulator.size if accumulator.is_float else 8
     zeros = traced(lambda: constant(0, element, lanes))
     resume = traced(lambda sums: load(sums, element, lanes))
     save = traced(lambda sums, totals: store(sums, totals))
-    fetch = traced(lambda address: _prefetch_all(address, lanes * source.size))
+    fetch = traced(lambda address: prefetch_bytes(address, lanes * size))
 
     @traced
     def plus(totals: Lanes, address: Lanes, step: Lanes, weight: Lanes) -> Lanes:
@@ -46,14 +48,15 @@ def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bo
 
     @helper
     def add_columns(
-        sums: Ints, terms: Ints, weights: Ints, count: int, column: int, width: int, step: int, is_first: bool
+        sums: int, terms: Ints, weights: Ints, count: int, column: int, width: int, step: int, is_first: bool
     ) -> int:
+        upcoming = terms + (AHEAD if width * size <= _SHORT_TERM else _SIDE_BY_SIDE)
         while column + lanes <= width:
-            totals = zeros() if is_first else resume(sums + column)
+            totals = zeros() if is_first else resume(sums + column * sum_size)
             for term in range(count):
-                fetch(terms[term + AHEAD] + column * step)
+                fetch(upcoming[term] + column * step)
                 totals = plus(totals, terms[term] + column * step, step, weights + term)
-            save(sums + column, totals)
+            save(sums + column * sum_size, totals)
             column += lanes
         return column
 
@@ -61,7 +64,7 @@ def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bo
 
 
 def rows_adder(source: DType, accumulator: DType, is_weighted: bool = False) -> Callable[..., None]:
-    """Each row has `width` sums, one for each column of its terms."""
+    """Each row has `width` sums, one for each column of its terms, in `width` words of `sums`."""
     size = source.size
     wide, narrow, spaced, single = (
         _columns_adder(source, accumulator, lanes, is_gapless, is_weighted)
@@ -72,12 +75,12 @@ def rows_adder(source: DType, accumulator: DType, is_weighted: bool = False) -> 
         sums: Ints, terms: Ints, weights: Ints, starts: Ints, rows: int, width: int, step: int, resumes: int
     ) -> None:
         for row in range(rows):
-            for first in range(starts[row], starts[row + 1], AHEAD):
+            for first in range(starts[row], starts[row + 1], _SIDE_BY_SIDE):
                 group = (
-                    sums + row * width,
+                    address_of(sums + row * width),
                     terms + first,
                     weights + first,
-                    min(AHEAD, starts[row + 1] - first),
+                    min(_SIDE_BY_SIDE, starts[row + 1] - first),
                 )
                 is_first = first == starts[row] and not resumes
                 if step == size:
@@ -95,14 +98,14 @@ def weighted_rows_adder(source: DType, accumulator: DType) -> Callable[..., None
 
 def strips_adder(source: DType, accumulator: DType) -> Callable[..., None]:
     """Each row has one sum, of all the elements of its terms."""
-    size, element, read = source.size, F64 if accumulator.is_float else I64, _reader(source, accumulator)
+    size, element, read = source.size, _lane_type(accumulator), _reader(source, accumulator)
     wide_zeros, narrow_zeros, zero = (
         traced(lambda lanes=lanes: constant(0, element, lanes)) for lanes in (WIDE, NARROW, 1)
     )
     plus = traced(lambda totals, address: totals + read(address, totals.count))
     plus_spaced = traced(lambda totals, address, step: totals + read(address, NARROW, step))
     save = traced(lambda to, wide, narrow, single: store(to, wide.total() + narrow.total() + single))
-    fetch = traced(lambda address: _prefetch_all(address + 2048, WIDE * size))
+    fetch = traced(lambda address: prefetch_bytes(address + 2048, WIDE * size))
 
     def add_strips(
         sums: Ints, terms: Ints, lengths: Ints, starts: Ints, rows: int, width: int, step: int, resumes: int

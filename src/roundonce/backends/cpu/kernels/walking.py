@@ -1,6 +1,6 @@
 """Finding elements: from positions and keys to addresses, and from a task's number to its share."""
 
-from roundonce.backends.cpu.jobs import BLOCK, Axes, Flat, Grid, Strips
+from roundonce.backends.cpu.jobs import BLOCK, Axes, Flat, Grid, KeyList, Strips
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import address_of, call, ints, load_int32, on_stack, store_int32
 from roundonce.backends.cpu.kernels.records import Ints
@@ -29,15 +29,23 @@ def list_addresses(addresses: Ints, start: int, axes: Axes, first: int, count: i
 
 
 @helper
-def to_addresses(addresses: Ints, positions: Ints, start: int, axes: Axes, count: int) -> None:
-    """List the addresses of given positions, and 0 for a negative one. The two lists may be the same."""
+def to_addresses(positions: Ints, start: int, axes: Axes, count: int) -> None:
+    """Replace positions by their addresses, and a negative one by 0."""
     if axes[0] == 1:
         stride = axes[2]
         for i in range(count):
-            addresses[i] = start + positions[i] * stride if positions[i] >= 0 else 0
+            position = positions[i]
+            positions[i] = start + position * stride if position >= 0 else 0
     else:
         for i in range(count):
-            addresses[i] = start + offset_of(axes, positions[i]) if positions[i] >= 0 else 0
+            positions[i] = start + offset_of(axes, positions[i]) if positions[i] >= 0 else 0
+
+
+@helper
+def addresses_of(addresses: Ints, positions: Ints, start: int, axes: Axes, count: int) -> None:
+    for i in range(count):
+        addresses[i] = positions[i]
+    to_addresses(addresses, start, axes, count)
 
 
 @helper
@@ -55,8 +63,43 @@ def set_key(address: int, size: int, i: int, key: int) -> None:
 
 
 @helper
+def read_keys(keys: KeyList, first: int, count: int, values: Ints) -> None:
+    address = keys.address
+    if keys.size == 4:
+        for i in range(count):
+            values[i] = load_int32(address + 4 * (first + i))
+    else:
+        for i in range(count):
+            values[i] = ints(address)[first + i]
+
+
+@helper
+def write_keys(keys: KeyList, first: int, count: int, values: Ints) -> None:
+    address = keys.address
+    if keys.size == 4:
+        for i in range(count):
+            store_int32(address + 4 * (first + i), values[i])
+    else:
+        for i in range(count):
+            ints(address)[first + i] = values[i]
+
+
+@helper
+def first_pair(pairs: KeyList, row: int, low: int) -> int:
+    """Return the first of the sorted pairs, from `low` on, whose key is `row` or more."""
+    address, size, length = pairs.address, pairs.size, pairs.length
+    high, leap = low, 1
+    while high < length and get_key(address, size, 2 * high) < row:
+        low, high, leap = high + 1, min(high + leap, length), 2 * leap
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if get_key(address, size, 2 * middle) < row else (low, middle)
+    return low
+
+
+@helper
 def move_strip(mover: int, to: int, at: int, width: int, target_step: int, source_step: int) -> None:
-    call(mover, on_stack(to), on_stack(at), 1, width, target_step, source_step)
+    call(mover, on_stack(to), on_stack(at), 1, width, target_step, source_step, False)
 
 
 @helper
@@ -65,7 +108,7 @@ def move_listed(mover: int, values: Ints, addresses: Ints, count: int, spare: In
     for i in range(count):
         spare[i] = address_of(values + i)
     targets, sources = (spare, addresses) if is_reading else (addresses, spare)
-    call(mover, targets, sources, count, 1, 0, 0)
+    call(mover, targets, sources, count, 1, 0, 0, False)
 
 
 @helper

@@ -2,7 +2,7 @@
 
 from roundonce.backends.cpu.jobs import SCRATCH_BYTES, Launch, ProbeJob
 from roundonce.backends.cpu.kernels import fpu
-from roundonce.backends.cpu.kernels.machine import atomic_add, call
+from roundonce.backends.cpu.kernels.machine import atomic_add, call, finish_stores
 from roundonce.backends.cpu.kernels.records import field_address, report
 
 
@@ -18,6 +18,7 @@ def work(launch: Launch) -> None:
             break
         for task in range(first, min(first + launch.grain, launch.tasks)):
             call(launch.kernel, launch.job, launch.phase, task, launch.scratch + worker * SCRATCH_BYTES)
+    finish_stores()
     fpu.restore_mode(saved)
 
 

@@ -16,7 +16,7 @@ JOINED_ROWS = tl.constexpr(jobs.JOINED_ROWS)
 
 @triton.jit
 def place_tile(job: Record, program: Tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> Tensor:
-    tiles = (job.width + LANES - 1) // LANES
+    tiles = (job.width - 1) // LANES + 1
     item = program // tiles * ROWS + tl.arange(0, ROWS)[:, None, None]
     return item, program % tiles * LANES + tl.arange(0, LANES)[None, None, :]
 

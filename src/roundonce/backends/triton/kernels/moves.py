@@ -21,7 +21,7 @@ def move_rows(
 ) -> None:
     """Keys, on either side, choose the rows there. A negative one writes nothing, or reads zeros."""
     program = tl.program_id(0).to(OFFSET)
-    tiles = (width + LANES - 1) // LANES
+    tiles = (width - 1) // LANES + 1
     row = program // tiles * ROWS + tl.arange(0, ROWS)[:, None]
     column = program % tiles * LANES + tl.arange(0, LANES)[None, :]
     target_row, is_written = row, row < rows
