@@ -3,6 +3,7 @@
 import functools
 from typing import Any, TypeAlias
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 

@@ -48,9 +48,8 @@ def mover(source: DType, target: DType) -> Callable[..., None]:
         repeated = read_repeated(at)
         # A line that is written both ways is slow, so a ragged strip must be long to gain.
         is_ragged = to % CACHE_LINE != 0 or width % WIDE != 0
-        is_streamed = (
-            streams != 0 and can_stream and to % target_size == 0 and (not is_ragged or width >= _LONG_STRIP)
-        )
+        is_worthwhile = streams != 0 and (not is_ragged or width >= _LONG_STRIP)
+        is_streamed = is_worthwhile and can_stream and to % target_size == 0
         i = 0
         if is_streamed:
             i = -to % CACHE_LINE // target_size
