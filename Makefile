@@ -9,7 +9,7 @@ test: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/pytest --numprocesses=auto --maxprocesses=4
+	.venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal --durations=10
 
 test-huge: .venv/.installed
 	.venv/bin/pytest -m huge
