@@ -44,7 +44,7 @@ def test_new_contents_at_new_addresses(operator, convert, data):
 
 def warm(function, *args, **keywords):
     """Make a call until it needs no planning."""
-    for _ in range(2):
+    for _ in range(3):
         expected = function(*args, **keywords)
     with mock.patch.object(call.Call, "__init__", side_effect=AssertionError("the call was planned")):
         assert_same_bits(function(*args, **keywords), expected)

@@ -22,7 +22,8 @@ def text(x, y, words, anchor="start", size=12):
 def chart(figures):
     rows = [row for row in figures["rows"] if row["dtype"] == "bfloat16"]
     width, bottom = x_of(TICKS[-1]) + 40, TOP + ROW_HEIGHT * len(rows)
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:.0f} {bottom + 30}" font-family="sans-serif">'
+    box = f"0 0 {width:.0f} {bottom + 30}"
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="{box}" font-family="sans-serif">'
     yield '<rect width="100%" height="100%" fill="white"/>'
     yield text(12, 22, f"Times faster, in bfloat16, on {figures['hardware']}", size=15)
     for place, (label, colour) in enumerate(SERIES.values()):
