@@ -7,8 +7,8 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 SERIES = {"stock": ("stock PyTorch", "#9db7d5"), "best_peer": ("the best peer", "#1f4e8c")}
-TICKS = [0.5, 1, 2, 4, 8, 16, 32, 64]
-LEFT, TOP, ROW_HEIGHT, OCTAVE = 170, 64, 26, 76
+TICKS = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]
+LEFT, TOP, ROW_HEIGHT, OCTAVE = 170, 64, 26, 68
 
 
 def x_of(ratio):
