@@ -42,16 +42,17 @@ def invoke(*args):
 def test_the_demo_shows_every_step_in_both_types(text_file):
     result = invoke("demo", text_file)
     assert result.exit_code == 0
-    assert "[red]text.txt:63words" in re.sub(r"\s", "", result.stdout)
+    assert "[red]text.txt':63words" in re.sub(r"\s", "", result.stdout)
     for step in ["cast", "embedding", "tile", "index_put", "mean", "sum"]:
         for name in (step, "cast back" if step == "cast" else f"{step}_grad"):
             assert len(re.findall(rf"^ *{name}( +[\d.e-]+%?){{6}} *$", result.stdout, re.MULTILINE)) == 2
     assert "compiling" in result.stderr
 
 
-def test_a_text_of_one_word(tmp_path):
-    (tmp_path / "word").write_text("word")
-    assert invoke("demo", tmp_path / "word").exit_code == 0
+def test_one_word_that_the_terminal_cannot_show(tmp_path):
+    (tmp_path / "word").write_text("café", encoding="utf-8")
+    program = f"import roundonce.cli; roundonce.cli.app(['demo', {str(tmp_path / 'word')!r}])"
+    assert "'caf\\xe9'" in run_python(program, PYTHONIOENCODING="ascii")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,7 +1,9 @@
 """The `roundonce` command."""
 
 import importlib.util
+import io
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -16,6 +18,12 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+@app.callback()
+def _survive_any_terminal() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _fail(message: object) -> NoReturn:

@@ -42,7 +42,7 @@ def read(path: Path | None) -> Text:
 
         name, text = "Python's help topics", "\n".join(topics.values())
     else:
-        name, text = str(path), _read_file(path)
+        name, text = repr(str(path)), _read_file(path)
     words = re.findall(r"\w+", unicodedata.normalize("NFKC", text).casefold())[:MOST_WORDS]
     if not words:
         raise TextError(f"{name} has no words")
