@@ -1,15 +1,12 @@
 """The accelerator back end. Its kernels are Triton's, and its memory and its sort are PyTorch's."""
 
-import triton
-
 from roundonce.backends.triton.indices import locate, nonzero, unique
+from roundonce.backends.triton.launch import IS_INTERPRETED
 from roundonce.backends.triton.moves import convert, gather
 from roundonce.backends.triton.sums import reduce, scatter
 from roundonce.dtypes import DATA_TYPES, DType
 
 __all__ = ["convert", "gather", "locate", "nonzero", "reduce", "runs_on", "scatter", "types", "unique"]
-
-_IS_INTERPRETED = triton.knobs.runtime.interpret  # kernels keep the mode that they were imported in
 
 
 def types(primitive: str) -> frozenset[DType]:
@@ -17,4 +14,4 @@ def types(primitive: str) -> frozenset[DType]:
 
 
 def runs_on(device: str, allocator: str) -> bool:
-    return allocator == "PyTorch" and (device != "cpu" or _IS_INTERPRETED)
+    return allocator == "PyTorch" and (device != "cpu" or IS_INTERPRETED)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 
 from roundonce.arguments import Shape
@@ -14,6 +15,7 @@ from roundonce.backends.triton.jobs import Array, Layout
 from roundonce.dtypes import DType
 from roundonce.views import View, dense_strides
 
+IS_INTERPRETED = triton.knobs.runtime.interpret  # kernels keep the mode that they were imported in
 NARROW_LIMIT = 2**31 - 2**24  # leaves room for a tile's overhang in 32-bit offsets
 TILE = 1024  # elements: 16 bytes of a 16-bit type for each thread of 4 warps
 
@@ -77,5 +79,11 @@ def launch(
         contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
     )
     with on_device:
+        if (
+            warps > 4
+            and not IS_INTERPRETED
+            and triton.runtime.driver.active.get_current_target().backend == "cuda"
+        ):
+            constants["maxnreg"] = 2048 // warps  # all there are; left alone, ptxas spills to fit more blocks
         # A fused multiply-add would skip roundings that the sums measure.
         kernel[(programs,)](*arguments, **constants, num_warps=warps, enable_fp_fusion=False)
