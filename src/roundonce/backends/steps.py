@@ -5,8 +5,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from roundonce.plans import Convert, Locate, Scatter
+from roundonce.plans import Convert, Index, Locate, Scatter
 from roundonce.views import View
+
+
+def wraps(index: Index) -> bool:
+    """Whether values that are negative as int64 count from the end. An unsigned one is only too large."""
+    return index.wraps and index.values.dtype.kind != "uint"
 
 
 def first_bad_index(plan: Locate, read: Callable[[View], NDArray[np.int64]]) -> IndexError:

@@ -11,7 +11,7 @@ from roundonce.backends.cpu import jobs, recording
 from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for, working_array
 from roundonce.backends.cpu.layout import flat, key_list, mover
 from roundonce.backends.cpu.moves import convert
-from roundonce.backends.steps import first_bad_index
+from roundonce.backends.steps import first_bad_index, wraps
 from roundonce.dtypes import INT32, INT64
 from roundonce.plans import NO_ROW, Convert, Index, Keys, Locate
 from roundonce.views import View
@@ -57,8 +57,7 @@ def _on_host(values: View) -> NDArray[np.int64]:
 def _column(index: Index) -> jobs.IndexColumn:
     values = index.values
     is_plain = values.dtype is INT64 and axes_of(values) == [(values.size, 8)]
-    wraps = index.wraps and values.dtype.kind != "uint"
-    return jobs.IndexColumn(flat(values, mover(values.dtype, INT64)), index.extent, wraps, is_plain)
+    return jobs.IndexColumn(flat(values, mover(values.dtype, INT64)), index.extent, wraps(index), is_plain)
 
 
 def locate(plan: Locate) -> Keys:

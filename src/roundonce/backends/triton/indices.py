@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from roundonce.backends.steps import first_bad_index
+from roundonce.backends.steps import first_bad_index, wraps
 from roundonce.backends.triton import launch as launching
 from roundonce.backends.triton.jobs import Groups, IndexColumn
 from roundonce.backends.triton.kernels.locating import find_keys
@@ -88,8 +88,8 @@ def locate(plan: Locate) -> Keys:
     if length == 0:
         return keys
     columns = tuple(
-        IndexColumn(by_rows(values, 0), extent, extent if wraps and values.dtype.kind != "uint" else 0)
-        for _, values, extent, wraps, _ in plan.indices
+        IndexColumn(by_rows(index.values, 0), index.extent, index.extent if wraps(index) else 0)
+        for index in plan.indices
     )
     failed = torch.zeros(1, dtype=torch.int32, device=device) if plan.check else None
     offset = offset_type([index.values for index in plan.indices])

@@ -44,10 +44,9 @@ def by_rows(view: View, row_rank: int, columns: Sequence[Axis] = (), array: int 
     return array_of(view, layout(view, axes_of(view, 0, view.ndim - row_rank)), columns, array)
 
 
-def offset_type(views: Iterable[View | None], *counts: int) -> Any:
-    """Return int32, unless a position or an offset may need more."""
-    reach = max(counts, default=0)
-    for view in filter(None, views):
+def offset_type(views: Iterable[View], reach: int = 0) -> Any:
+    """Return int32, unless `reach`, or a position or an offset in a view, may need more."""
+    for view in views:
         reach = max(reach, view.size, (view.byte_range()[1] - view.address) // view.dtype.size)
     return tl.int32 if reach < NARROW_LIMIT else tl.int64
 

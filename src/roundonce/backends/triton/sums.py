@@ -153,13 +153,14 @@ def _scatter_sums(plan: Scatter) -> None:
     arrays = [by_rows(view, row_rank, columns, i) for i, view in enumerate(views)]
     width = size_of(columns)
     digits = _most_digits(out.dtype, [source.dtype] if weights is None else [source.dtype, weights.dtype])
-    groups = group(keys, _shortest_piece(digits))
+    piece = _shortest_piece(digits)
+    groups = group(keys, piece)
     job = SumJob(
         arrays[0],
         arrays[1],
         width,
         terms,
-        _shortest_piece(digits),
+        piece,
         0 if combine == "mean" else 1,
         groups=groups,
         base=() if base is None else arrays[2],
