@@ -15,7 +15,6 @@ test-huge: .venv/.installed
 	.venv/bin/pytest -m huge
 
 bench: .venv/.installed
-	.venv/bin/pip install --quiet jax paddlepaddle
 	.venv/bin/roundonce bench
 
 # Uses the Python that is already there, and installs nothing.

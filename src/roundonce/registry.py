@@ -64,6 +64,16 @@ def current_settings() -> Settings:
     return thread_state.settings
 
 
+@contextmanager
+def applying(settings: Settings) -> Iterator[None]:
+    """Put settings in force on this thread, such as those that a forward call ran under."""
+    outer, thread_state.settings = thread_state.settings, settings
+    try:
+        yield
+    finally:
+        thread_state.settings = outer
+
+
 @functools.cache
 def _load(backend: str) -> Backend:
     return cast(Backend, importlib.import_module(BACKEND_MODULES[backend]))
@@ -112,15 +122,9 @@ def use(
     if not isinstance(check_indices, bool | None):
         raise TypeError(f"check_indices must be True, False or None, not {type(check_indices).__name__}")
     outer = thread_state.settings
-    thread_state.settings = Settings(
-        backend or outer.backend,
-        fallback or outer.fallback,
-        outer.check_indices if check_indices is None else check_indices,
-    )
-    try:
+    check = outer.check_indices if check_indices is None else check_indices
+    with applying(Settings(backend or outer.backend, fallback or outer.fallback, check)):
         yield
-    finally:
-        thread_state.settings = outer
 
 
 def supported(backend: str | None = None, profile: str | None = None) -> dict[str, set[str]]:

@@ -1,0 +1,10 @@
+"""How a command gives up."""
+
+from typing import NoReturn
+
+import typer
+
+
+def fail(message: object) -> NoReturn:
+    typer.echo(f"roundonce: {message}", err=True)
+    raise typer.Exit(1)
