@@ -1,0 +1,94 @@
+"""Which module and source line a call comes from. A backward call comes from its forward call's."""
+
+import contextlib
+import os
+import re
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._C._autograd import _get_sequence_nr
+from torch.utils._pytree import tree_leaves
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+_FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
+_MODULE_KEY = "roundonce.module"
+
+
+class Origin(NamedTuple):
+    module: str
+    line: str
+    node: str  # of the autograd graph, in a backward pass
+
+
+class _Running(NamedTuple):
+    module: nn.Module
+    name: str
+    first_node: int  # autograd numbers its nodes as they are made
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.running: list[_Running] = []
+        self.names: dict[int, str] = {}  # of the outermost running module's parts, by id
+
+
+_thread = _ThreadState()
+
+
+def _enter(module: nn.Module, _: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if not _thread.running:
+        _thread.names = {id(part): name for name, part in module.named_modules(prefix=type(module).__name__)}
+    name = _thread.names.get(id(module)) or type(module).__name__
+    _thread.running.append(_Running(module, name, _get_sequence_nr()))
+
+
+def _leave(module: nn.Module, _: Any, output: Any) -> None:
+    """Name the module on the nodes that it made, unless one of its parts has."""
+    if torch.compiler.is_compiling() or not _thread.running or _thread.running[-1].module is not module:
+        return
+    _, name, first = _thread.running.pop()
+    made = range(first, _get_sequence_nr())
+    nodes: list[Any] = [each.grad_fn for each in tree_leaves(output) if isinstance(each, torch.Tensor)]
+    seen = {None}
+    while nodes:
+        node = nodes.pop()
+        if node not in seen and node._sequence_nr() in made:
+            seen.add(node)
+            node.metadata.setdefault(_MODULE_KEY, name)
+            nodes += [parent for parent, _ in node.next_functions]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    global _thread
+    _thread = _ThreadState()  # an earlier block may have ended in the middle of a module
+    checks_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
+    with (
+        torch.autograd.set_detect_anomaly(True, check_nan=checks_nan),  # keeps each node's forward stack
+        nn.modules.module.register_module_forward_pre_hook(_enter),
+        nn.modules.module.register_module_forward_hook(_leave, always_call=True),
+    ):
+        yield
+
+
+def _users_line(stack: list[str]) -> str:
+    for frame in reversed(stack):
+        if (found := _FRAME.match(frame)) and not found[1].startswith(_LIBRARIES):
+            return f"{Path(found[1]).name}:{found[2]}"
+    return ""
+
+
+def current() -> Origin:
+    node: Any = torch._C._current_autograd_node()
+    if node is None or _thread.running:  # checkpointing runs modules during a backward pass
+        module = _thread.running[-1].name if _thread.running else ""
+        return Origin(module, _users_line(traceback.format_stack()), "")
+    stack = node.metadata.get("traceback_") or traceback.format_stack()
+    return Origin(node.metadata.get(_MODULE_KEY, ""), _users_line(stack), node.name())

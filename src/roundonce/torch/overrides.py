@@ -1,0 +1,180 @@
+"""Standing in for PyTorch's own kernels, for as long as a `patch` or a `watch` is open."""
+
+import collections
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from roundonce.torch import origins
+from roundonce.torch.calls import HALVES, KERNELS, Sum
+from roundonce.torch.report import Report, measure
+
+# Our operators raise these before they write, so PyTorch's kernel can still answer, or say what is wrong.
+_REFUSALS = (IndexError, TypeError, ValueError)
+
+
+class _Shared:
+    """Keeps one context entered while any block, on any thread, holds it."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._entered = contextlib.ExitStack()
+        self.holders: tuple[Any, ...] = ()
+
+    @contextlib.contextmanager
+    def held_by(self, holder: object) -> Iterator[None]:
+        with self._lock:
+            if not self.holders:
+                self._entered.enter_context(self._context())
+            self.holders += (holder,)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.holders = tuple([each for each in self.holders if each is not holder])
+                if not self.holders:
+                    self._entered.close()
+
+
+class _ThreadState(threading.local):
+    is_inside = False  # kernels call one another, and only the outermost call counts
+
+
+_thread = _ThreadState()
+
+
+def _clash(written: Tensor, read: Tensor) -> bool:
+    """Tell whether two tensors share memory in the way that PyTorch detects, and refuses."""
+    start = max(written.data_ptr(), read.data_ptr())
+    pair = (written, read)
+    is_dense = torch.ops.aten.is_non_overlapping_and_dense
+    return all(start < each.data_ptr() + each.nbytes for each in pair) and all(map(is_dense, pair))
+
+
+def _run_exactly(
+    call: Sum, original: Callable[[], Tensor], inputs: list[Tensor], out: Tensor | None
+) -> Tensor:
+    if out is not None and out.dtype != call.dtype:
+        return original()
+    is_in_place = out is inputs[0] and call.operator not in ("sum", "mean")
+    clashes = out is not None and any(_clash(out, each) for each in inputs[is_in_place:])
+    try:
+        if out is not None and is_in_place and not clashes:
+            call.exact(call.dtype, out.data)  # `data` keeps the version counter for PyTorch to bump
+            return out
+        result = call.exact(call.dtype)
+    except _REFUSALS:
+        return original()
+    if out is None:
+        return result
+    if clashes or (out.shape, out.device) != (result.shape, result.device) or 0 in out.stride():
+        original()  # resizes `out`, warns or raises, by PyTorch's own rules
+    out.data.copy_(result)
+    return out
+
+
+def _run_watched(call: Sum, run: Callable[[], Tensor], reports: tuple[Report, ...]) -> Tensor:
+    try:
+        exact, rounded = call.exact(torch.float64), call.exact(call.dtype)  # before an input is overwritten
+    except _REFUSALS:
+        return run()
+    result = run()
+    row = measure(call, result.data, exact, rounded)
+    for report in reports:
+        report._add(row)
+    return result
+
+
+def _stand_in(name: str, kernel: Any, keys: Any, *args: Any, **keywords: Any) -> Tensor:
+    run: Callable[[], Tensor] = partial(kernel.call_boxed, keys, *args, **keywords)
+    if _thread.is_inside:
+        return run()
+    _thread.is_inside = True
+    try:
+        with torch._C.DisableTorchFunction():
+            call = KERNELS[name](*args, **keywords)
+            if call is None or not call.terms.numel():
+                return run()
+            if _patches.holders:
+                inputs = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
+                out = args[0] if name.endswith("_") else keywords.get("out")
+                run = partial(_run_exactly, call, run, inputs, out)
+            reports = _watches.holders
+            return _run_watched(call, run, reports) if reports else run()
+    finally:
+        _thread.is_inside = False
+
+
+def _repeat(kernel: Any, keys: Any, x: Tensor, repeats: list[int]) -> Any:
+    # PyTorch's backward sums, and so rounds, once per new axis. With none new, it takes a single sum.
+    if _patches.holders and x.dtype in HALVES and x.requires_grad:
+        for _ in range(len(repeats) - x.ndim):
+            x = x.unsqueeze(0)
+    return kernel.call_boxed(keys, x, repeats)
+
+
+# A thread may be inside a stand-in, waiting for the interpreter, when it is taken out. These keep it alive.
+_recent_stand_ins: collections.deque[list[Any]] = collections.deque(maxlen=256)
+
+
+@contextlib.contextmanager
+def _standing_in() -> Iterator[None]:
+    devices = ["CPU", "CUDA"] if torch.backends.cuda.is_built() else ["CPU"]  # type: ignore[no-untyped-call]
+    entries: list[tuple[str, str, Callable[..., Any]]] = []
+    for device in devices:
+        entries += [(name, device, partial(_stand_in, name)) for name in KERNELS]
+        entries.append(("repeat", f"Autograd{device}", _repeat))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, key, function in entries:
+                kernel = partial(function, torch.library.get_kernel(f"aten::{name}", key))
+                eager = torch.compiler.disable(kernel)  # type: ignore[no-untyped-call]
+                library.impl(name, eager, key, with_keyset=True)
+        _recent_stand_ins.append([torch.library.get_kernel(f"aten::{name}", key) for name, key, _ in entries])
+        yield
+
+
+_kernels = _Shared(_standing_in)
+_patches = _Shared(contextlib.nullcontext)
+_watches = _Shared(origins.recording)
+
+
+@contextlib.contextmanager
+def patch() -> Iterator[None]:
+    """Make PyTorch's own 16-bit sums exact, on every thread, within a block.
+
+    >>> import torch, roundonce.torch
+    >>> ids, ones = torch.zeros(5000, dtype=torch.int64), torch.ones(5000, dtype=torch.bfloat16)
+    >>> with roundonce.torch.patch():
+    ...     torch.zeros(1, dtype=torch.bfloat16).index_put((ids,), ones, accumulate=True).item()  # not 256
+    4992.0
+    """
+    holder = object()
+    with _kernels.held_by(holder), _patches.held_by(holder):
+        yield
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[Report]:
+    """Measure the calls that `patch` would take over against the exact answer, and change no result.
+
+    >>> import torch, roundonce.torch
+    >>> table = torch.nn.Embedding(2, 1, dtype=torch.bfloat16)
+    >>> with roundonce.torch.watch() as report:
+    ...     table(torch.zeros(5000, dtype=torch.int64)).sum().backward()
+    >>> worst = report.rows[0]
+    >>> worst.operator, worst.module, worst.error, worst.one_rounding
+    ('embedding backward', 'Embedding', 0.9488, 0.0016)
+    """
+    report = Report()
+    with _kernels.held_by(report), _watches.held_by(report):
+        yield report
