@@ -9,7 +9,7 @@ import pytest
 from support import TYPES
 
 import roundonce as ro
-from roundonce import frontends, registry
+from roundonce import catalogue, frontends, registry
 from roundonce.backends import reference
 from roundonce.dtypes import FLOAT32
 from roundonce.frontends import numpy as numpy_frontend
@@ -30,7 +30,7 @@ def test_blocks_nest_unwind_and_belong_to_their_thread():
         with pytest.raises(IndexError), ro.use(check_indices=True):
             ro.embedding([1], np.ones((1, 1)))
         with ro.use(fallback="error"), ThreadPoolExecutor(1) as pool:
-            assert registry.current_settings() == ("reference", "error", False)
+            assert registry.current_settings() == registry.Settings("reference", "error", False)
             assert pool.submit(registry.current_settings).result() == registry.Settings()
     assert registry.current_settings() == registry.Settings()
 
@@ -54,10 +54,10 @@ def partial_backend(monkeypatch):
         convert=lambda plan: (plans.append(plan), reference.convert(plan)),
     )
     monkeypatch.setitem(sys.modules, "partial_backend", module)
-    monkeypatch.setitem(registry.BACKEND_MODULES, "partial", "partial_backend")
+    monkeypatch.setitem(catalogue.BUILT_IN, "partial", "partial_backend")
     with ro.use(backend="partial"):
         yield plans
-    registry._load.cache_clear()
+    catalogue.load.cache_clear()
 
 
 def test_what_a_back_end_does_not_take_falls_back(partial_backend):
@@ -87,7 +87,7 @@ def test_a_device_with_no_back_end_is_served_by_the_cpu(monkeypatch):
         numpy_frontend, "to_device", lambda a, to: np.array(a).view(np.ndarray if to == "cpu" else OnChip)
     )
     x = np.ones(3).view(OnChip)
-    with pytest.warns(ro.FallbackWarning, match="no back end for index_add on chip"):
+    with pytest.warns(ro.FallbackWarning, match="no back end for index_add of float64 on chip"):
         result = ro.index_add(x, [2, 2, 0], x)
     assert isinstance(result, OnChip)
     assert result.tolist() == [2, 1, 3]
@@ -96,7 +96,7 @@ def test_a_device_with_no_back_end_is_served_by_the_cpu(monkeypatch):
 
 
 def test_a_back_end_whose_package_is_missing(monkeypatch):
-    monkeypatch.setitem(registry.BACKEND_MODULES, "absent", "not_installed")
+    monkeypatch.setitem(catalogue.BUILT_IN, "absent", "not_installed")
     assert not any(ro.supported("absent").values())
     with ro.use(backend="absent"), pytest.warns(ro.FallbackWarning, match="needs the package not_installed"):
         assert ro.sum(np.ones(3)).item() == 3

@@ -2,8 +2,8 @@
 
 
 class FallbackWarning(UserWarning):
-    """A call was computed on the CPU because its back end does not take it."""
+    """A call was computed on the CPU because its back end, the profile or the blocklist leaves it out."""
 
 
 class UnsupportedError(RuntimeError):
-    """A call's back end does not take it, and `fallback="error"` forbids the CPU."""
+    """A call would fall back to the CPU, which `fallback="error"` forbids."""

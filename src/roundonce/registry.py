@@ -1,55 +1,31 @@
 """Which back end runs a call: the support table, the per-thread settings and the fallback."""
 
 import functools
-import importlib
 import itertools
 import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
-from roundonce.dtypes import DType
+from roundonce import catalogue, profiles
+from roundonce.catalogue import HOST
+from roundonce.dtypes import DATA_TYPES, DType
 from roundonce.errors import FallbackWarning, UnsupportedError
+from roundonce.names import OPERATORS
 from roundonce.plans import Backend
+from roundonce.profiles import NameOrPath, Profile
 
-HOST = "cpu"
-
-# Each is a module that follows the `Backend` protocol, imported on first use.
-BACKEND_MODULES = {
-    "cpu": "roundonce.backends.cpu",
-    "reference": "roundonce.backends.reference",
-    "triton": "roundonce.backends.triton",
-}
-DEVICE_BACKENDS = {HOST: "cpu", "cuda": "triton", "xpu": "triton"}
-
-# The primitives that each operator is planned over.
-OPERATORS = {
-    "cast": ("convert",),
-    "sum": ("reduce",),
-    "sum_grad": ("convert",),
-    "mean": ("reduce",),
-    "mean_grad": ("reduce", "convert"),
-    "embedding": ("gather",),
-    "embedding_grad": ("scatter",),
-    "embedding_sparse_grad": ("scatter", "convert"),
-    "index_put": ("scatter",),
-    "index_put_grad": ("convert", "gather", "reduce", "scatter"),
-    "index_add": ("scatter",),
-    "scatter_add": ("scatter",),
-    "segment_sum": ("scatter",),
-    "segment_mean": ("scatter",),
-    "tile": ("convert",),
-    "tile_grad": ("reduce",),
-}
+_FALLBACKS = ("warn", "error", "silent")
 
 
 class Settings(NamedTuple):
     backend: str | None = None
     fallback: str = "warn"
     check_indices: bool = True
+    profile: Profile | None = None
 
 
 class _ThreadState(threading.local):
@@ -57,7 +33,7 @@ class _ThreadState(threading.local):
 
 
 thread_state = _ThreadState()
-_warned: set[tuple[str, DType]] = set()
+_warned: set[str] = set()
 
 
 def current_settings() -> Settings:
@@ -74,40 +50,22 @@ def applying(settings: Settings) -> Iterator[None]:
         thread_state.settings = outer
 
 
-@functools.cache
-def _load(backend: str) -> Backend:
-    return cast(Backend, importlib.import_module(BACKEND_MODULES[backend]))
-
-
-@functools.cache
-def _missing_package(backend: str) -> str | None:
-    try:
-        _load(backend)
-    except ModuleNotFoundError as error:
-        return error.name
-    return None
-
-
-@functools.cache
-def _types(backend: str, operator: str) -> frozenset[DType]:
-    return frozenset.intersection(*map(_load(backend).types, OPERATORS[operator]))
-
-
-def _check_choice(name: str, value: object, choices: Collection[str]) -> None:
-    if value is not None and not (isinstance(value, str) and value in choices):
-        available = ", ".join(map(repr, choices)) or "none"
-        raise ValueError(f"unknown {name} {value!r}; available: {available}")
-
-
-def _check_target(backend: str | None, profile: str | None) -> None:
-    _check_choice("backend", backend, BACKEND_MODULES)
-    _check_choice("profile", profile, ())
+def _targeting(backend: str | None, profile: NameOrPath | None) -> Settings:
+    """Return the settings in force, with another back end or profile if one is given."""
+    settings = thread_state.settings
+    if backend is not None:
+        if not isinstance(backend, str):
+            raise ValueError(f"unknown backend {backend!r}; it must be a name, such as 'cpu'")
+        if backend not in catalogue.BUILT_IN:
+            catalogue.load(backend)
+        settings = settings._replace(backend=backend)
+    return settings if profile is None else settings._replace(profile=profiles.load(profile))
 
 
 @contextmanager
 def use(
     backend: str | None = None,
-    profile: str | None = None,
+    profile: NameOrPath | None = None,
     fallback: str | None = None,
     check_indices: bool | None = None,
 ) -> Iterator[None]:
@@ -117,27 +75,43 @@ def use(
     ...     ro.embedding([1, 9], np.array([[1.0], [2.0]])).tolist()
     [[2.0], [0.0]]
     """
-    _check_target(backend, profile)
-    _check_choice("fallback", fallback, ("warn", "error", "silent"))
+    settings = _targeting(backend, profile)
+    if fallback is not None and not (isinstance(fallback, str) and fallback in _FALLBACKS):
+        raise ValueError(f"unknown fallback {fallback!r}; available: {', '.join(map(repr, _FALLBACKS))}")
     if not isinstance(check_indices, bool | None):
         raise TypeError(f"check_indices must be True, False or None, not {type(check_indices).__name__}")
-    outer = thread_state.settings
-    check = outer.check_indices if check_indices is None else check_indices
-    with applying(Settings(backend or outer.backend, fallback or outer.fallback, check)):
+    check = settings.check_indices if check_indices is None else check_indices
+    with applying(settings._replace(fallback=fallback or settings.fallback, check_indices=check)):
         yield
 
 
-def supported(backend: str | None = None, profile: str | None = None) -> dict[str, set[str]]:
-    """Return the data types that each operator takes, on a back end or else on the one in use.
+def _refusal(name: str | None, profile: Profile | None, operator: str, dtype: DType) -> str | None:
+    """Say why the support table leaves a call out, if it does."""
+    if operator in profiles.blocked():
+        return f"{profiles.BLOCKLIST} bars {operator} of {dtype}"
+    if profile is not None and (operator, dtype.name) not in profile.takes:
+        return f"the {profile.name} profile does not take {operator} of {dtype}"
+    if name is None or dtype in catalogue.types(name, operator):
+        return None
+    if isinstance(problem := catalogue.load(name), str):
+        return f"{problem}, so it does not take {operator} of {dtype}"
+    return f"the {name} back end does not take {operator} of {dtype}"
 
-    >>> "bfloat16" in ro.supported("cpu")["embedding_grad"]
-    True
+
+def supported(backend: str | None = None, profile: NameOrPath | None = None) -> dict[str, set[str]]:
+    """Return the data types that each operator takes without falling back. None means the setting in use.
+
+    >>> sorted(ro.supported("cpu", "kl3")["tile_grad"])
+    ['bfloat16', 'float32']
     """
-    _check_target(backend, profile)
-    name = backend or thread_state.settings.backend or DEVICE_BACKENDS[HOST]
-    if _missing_package(name):
-        return {operator: set() for operator in OPERATORS}
-    return {operator: {dtype.name for dtype in _types(name, operator)} for operator in OPERATORS}
+    settings = _targeting(backend, profile)
+    name = settings.backend or HOST
+    if name not in catalogue.BUILT_IN and isinstance(problem := catalogue.load(name), str):
+        warnings.warn(f"{problem}, so it takes nothing", FallbackWarning, stacklevel=_callers_level())
+    return {
+        operator: {each.name for each in DATA_TYPES if not _refusal(name, settings.profile, operator, each)}
+        for operator in OPERATORS
+    }
 
 
 def _callers_level() -> int:
@@ -146,27 +120,38 @@ def _callers_level() -> int:
     return 1 + sum(1 for _ in itertools.takewhile(lambda name: name.startswith("roundonce."), modules))
 
 
+def _fall_back(reason: str) -> None:
+    fallback = thread_state.settings.fallback
+    if fallback == "error":
+        raise UnsupportedError(f'{reason}, and fallback="error" forbids computing it on the CPU')
+    if fallback == "warn" and reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"{reason}; computing it on the CPU", FallbackWarning, stacklevel=_callers_level())
+
+
+def _ready(name: str, operator: str, dtype: DType, device: str) -> Backend:
+    backend = catalogue.load(name)
+    if name in catalogue.BUILT_IN:
+        return cast(Backend, backend)
+    from roundonce.extensions import Plugin, adapter
+
+    reason = f"the {name} back end declined a call to {operator} of {dtype}"
+    return adapter.Adapter(cast(Plugin, backend), device, functools.partial(_fall_back, reason))
+
+
 def choose(operator: str, dtype: DType, device: str, allocator: str) -> tuple[Backend, str]:
     """Return the back end for a call, and the device on which it wants the arrays."""
     settings = thread_state.settings
     kind = device.partition(":")[0]
-    name = settings.backend or DEVICE_BACKENDS.get(kind)
-    if name is None:
-        reason = f"there is no back end for {operator} on {kind} devices"
-    elif missing := _missing_package(name):
-        reason = f"the {name} back end, for {operator}, needs the package {missing}"
-    elif dtype not in _types(name, operator):
-        reason = f"the {name} back end does not take {operator} of {dtype}"
-    elif (backend := _load(name)).runs_on(device, allocator):
-        return backend, device
-    elif backend.runs_on(HOST, allocator):
-        return backend, HOST
+    name = settings.backend or catalogue.default_for(kind, allocator)
+    if reason := _refusal(name, settings.profile, operator, dtype):
+        _fall_back(reason)
+    elif name is None:
+        problems = "".join(f" ({each})" for each in catalogue.plugin_problems())
+        _fall_back(f"there is no back end for {operator} of {dtype} on {kind} devices{problems}")
     else:
-        reason = f"the {name} back end does not run {operator} on {allocator}'s {kind} arrays"
-
-    if settings.fallback == "error":
-        raise UnsupportedError(f'{reason}, and fallback="error" forbids computing it on the CPU')
-    if settings.fallback == "warn" and (operator, dtype) not in _warned:
-        _warned.add((operator, dtype))
-        warnings.warn(f"{reason}; computing it on the CPU", FallbackWarning, stacklevel=_callers_level())
-    return _load(DEVICE_BACKENDS[HOST]), HOST
+        for place in (device, HOST):
+            if cast(catalogue.Provider, catalogue.load(name)).runs_on(place, allocator):
+                return _ready(name, operator, dtype, place), place
+        _fall_back(f"the {name} back end does not run {operator} of {dtype} on {allocator}'s {kind} arrays")
+    return _ready(HOST, operator, dtype, HOST), HOST

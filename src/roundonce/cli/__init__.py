@@ -9,6 +9,7 @@ import typer
 
 from roundonce.cli.bench_command import bench
 from roundonce.cli.failure import fail
+from roundonce.cli.ops_command import ops
 
 app = typer.Typer(
     help="16-bit kernels whose every result is the exact answer, rounded once.",
@@ -41,3 +42,4 @@ def demo(
 
 
 app.command()(bench)
+app.command()(ops)

@@ -12,6 +12,7 @@ import numpy as np
 
 from roundonce import registry, threads
 from roundonce.frontends import PLAIN_ARRAYS
+from roundonce.profiles import raw_blocklist
 
 Arguments = ParamSpec("Arguments")
 
@@ -83,7 +84,7 @@ def repeatable(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
         settings = registry.thread_state.settings
         if keywords.get("out") is not None or settings.backend not in (None, "cpu"):
             return operator(*args, **keywords)
-        pattern, addresses = [operator, settings, threads.count, len(args), *keywords], [0]
+        pattern, addresses = [operator, settings, raw_blocklist(), threads.count, len(args), *keywords], [0]
         arrays: list[Any] = []
         try:
             _describe((*args, *keywords.values()), pattern, arrays, addresses)
