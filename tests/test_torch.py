@@ -24,8 +24,8 @@ def test_python_numbers_beside_tensors():
 
 def test_a_gradient_is_never_dropped_in_silence():
     weight = torch.nn.Parameter(torch.ones(3, 2))
-    with pytest.raises(TypeError, match="weight tracks gradients"):
-        ro.embedding([0], weight)
+    with pytest.raises(TypeError, match="weight tracks gradients, so out cannot be used"):
+        ro.embedding([0], weight, out=torch.empty(1, 2))
     with pytest.raises(TypeError, match="out tracks gradients"):
         ro.cast(weight.detach(), "float32", out=weight)
     with torch.no_grad():
@@ -63,9 +63,7 @@ def with_storage_of(size):
 @pytest.mark.parametrize(
     ("error", "message", "call"),
     [
-        (TypeError, "no memory", lambda: ro.sum(torch.ones(3, device="meta"))),
         (TypeError, "no memory", lambda: ro.sum(with_storage_of(0))),
-        (TypeError, "no memory", lambda: torch.vmap(ro.sum)(torch.ones(2, 3))),
         (ValueError, "larger than its storage", lambda: ro.sum(with_storage_of(8))),
         (TypeError, "dense tensor", lambda: ro.sum(torch.ones(3).to_sparse())),
         (

@@ -1,17 +1,35 @@
 """Kernels for 16-bit machine learning: every result is the exact answer, rounded once.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are the public interface.
 """
 
+from roundonce.autograd import public as _public
 from roundonce.errors import FallbackWarning, UnsupportedError
-from roundonce.ops.cast import cast
-from roundonce.ops.embedding import embedding, embedding_grad, embedding_sparse_grad
-from roundonce.ops.index_put import index_put, index_put_grad
-from roundonce.ops.reductions import mean, mean_grad, sum, sum_grad
-from roundonce.ops.scatters import index_add, scatter_add, segment_mean, segment_sum
-from roundonce.ops.tile import tile, tile_grad
+from roundonce.ops import cast as _cast
+from roundonce.ops import embedding as _embedding
+from roundonce.ops import index_put as _index_put
+from roundonce.ops import reductions as _reductions
+from roundonce.ops import scatters as _scatters
+from roundonce.ops import tile as _tile
 from roundonce.registry import supported, use
 from roundonce.threads import get_num_threads, set_num_threads
+
+cast = _public(_cast.cast)
+sum = _public(_reductions.sum)
+sum_grad = _public(_reductions.sum_grad)
+mean = _public(_reductions.mean)
+mean_grad = _public(_reductions.mean_grad)
+embedding = _public(_embedding.embedding)
+embedding_grad = _public(_embedding.embedding_grad)
+embedding_sparse_grad = _public(_embedding.embedding_sparse_grad)
+index_put = _public(_index_put.index_put)
+index_put_grad = _public(_index_put.index_put_grad)
+index_add = _public(_scatters.index_add)
+scatter_add = _public(_scatters.scatter_add)
+segment_sum = _public(_scatters.segment_sum)
+segment_mean = _public(_scatters.segment_mean)
+tile = _public(_tile.tile)
+tile_grad = _public(_tile.tile_grad)
 
 __all__ = [
     "FallbackWarning",

@@ -2,12 +2,17 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = int | Sequence[int]
 
 _LARGEST_COUNT = 2**63 - 1
+
+
+def is_symbolic(value: Any) -> bool:
+    """Say whether this is a size that PyTorch's compiler leaves open. Looking at its value would fix it."""
+    return type(value).__name__ == "SymInt"
 
 
 def as_int(value: Any, name: str) -> int:
@@ -20,6 +25,8 @@ def as_int(value: Any, name: str) -> int:
 
 
 def as_count(value: Any, name: str) -> int:
+    if is_symbolic(value):
+        return cast(int, value)
     count = as_int(value, name)
     if not 0 <= count <= _LARGEST_COUNT:
         raise ValueError(f"{name} must be between 0 and 2**63 - 1, not {count}")

@@ -7,19 +7,24 @@ from typing import Any, Protocol, cast
 
 from roundonce.arguments import Shape
 from roundonce.dtypes import DType
+from roundonce.frontends import blank
 from roundonce.views import View
 
 # A framework's module, and the names of its array classes there.
-_ARRAY_CLASSES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",)}
+_ARRAY_CLASSES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",), "paddle": ("Tensor",)}
 
 
 class Frontend(Protocol):
     NAME: str
+    MODULE: str  # the name that it is imported by
     BFLOAT16_VIEW: str  # how to reinterpret uint16 bits as bfloat16
     HAS_SPARSE_GRADIENTS: bool
     PLAIN_CLASSES: tuple[type, ...]  # those that `identify` takes
 
     def device(self, array: Any) -> str: ...
+
+    def is_traced(self, array: Any) -> bool:
+        """Say whether the framework must see a call on this array, to differentiate, batch or compile it."""
 
     def view(self, array: Any, name: str) -> View:
         """Describe an array without copying it, or raise an error about the argument `name`."""
@@ -35,19 +40,20 @@ class Frontend(Protocol):
     def mark_written(self, out: Any) -> None: ...
 
     def empty(self, shape: Shape, strides: Shape, dtype: DType, device: str) -> View:
-        """Allocate a gapless array, or raise MemoryError."""
+        """Allocate a gapless array, with these strides if the framework can, or raise MemoryError."""
 
     def from_numpy(self, array: Any, device: str) -> Any: ...
 
     def arange(self, count: int, device: str) -> Any: ...
 
-    def to_device(self, array: Any, device: str) -> Any: ...
+    def to_device(self, array: Any, device: str) -> Any:
+        """Return an array, or what `empty` allocated, as the framework's own on a device."""
 
     def assign(self, out: Any, array: Any) -> None:
         """Copy an array into one of the same shape and type on another device."""
 
 
-_by_class: dict[type, Frontend] = {}
+_by_class: dict[type, Frontend] = {blank.Blank: cast(Frontend, blank)}
 PLAIN_ARRAYS: dict[type, Frontend] = {}
 
 

@@ -11,6 +11,7 @@ from roundonce.dtypes import BFLOAT16, BY_NAME, DType, unsupported_type
 from roundonce.views import View, numpy_address
 
 NAME = "NumPy"
+MODULE = "numpy"
 BFLOAT16_VIEW = "view(ml_dtypes.bfloat16)"
 HAS_SPARSE_GRADIENTS = False
 PLAIN_CLASSES = (np.ndarray,)
@@ -33,6 +34,10 @@ def _our_type(native: np.dtype[Any]) -> DType | None:
 
 def device(array: Any) -> str:
     return "cpu"
+
+
+def is_traced(array: Any) -> bool:
+    return False
 
 
 def view(array: Any, name: str) -> View:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from roundonce.arguments import Shape
 from roundonce.dtypes import BY_NAME, DType, unsupported_type
@@ -11,16 +12,39 @@ from roundonce.frontends.pages import ask_for_huge_pages
 from roundonce.views import View
 
 NAME = "PyTorch"
+MODULE = "torch"
 BFLOAT16_VIEW = "view(torch.bfloat16)"
 HAS_SPARSE_GRADIENTS = True
-PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_CLASSES: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
 
 _NATIVE_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _OUR_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
 
+_are_transforms_active = torch._C._are_functorch_transforms_active
+_count_modes = torch._C._len_torch_dispatch_stack
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
+
 
 def device(array: torch.Tensor) -> str:
     return "cpu" if array.is_cpu else str(array.device)
+
+
+def is_transformed() -> bool:
+    """Say whether one of torch.func's transforms, or forward-mode differentiation, is under way."""
+    return _are_transforms_active() or forward_ad._current_level >= 0
+
+
+def _wraps_others(array: torch.Tensor) -> bool:
+    return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_traced(array: torch.Tensor) -> bool:
+    if (array.requires_grad and torch.is_grad_enabled()) or is_transformed():
+        return True
+    # A tracer would record our allocations, and miss the kernels that fill them.
+    if _count_modes() and any(torch._C._get_dispatch_mode(mode) for mode in _TRACING_MODES):
+        return True
+    return array.is_meta or _wraps_others(array)
 
 
 def view(array: torch.Tensor, name: str) -> View:
@@ -29,8 +53,7 @@ def view(array: torch.Tensor, name: str) -> View:
         raise unsupported_type(name, array.dtype)
     if array.requires_grad and torch.is_grad_enabled():
         raise TypeError(
-            f"{name} tracks gradients, which this call would not record; "
-            "detach it or use torch.no_grad(), and get gradients from the *_grad functions"
+            f"{name} tracks gradients, which this call would not record; detach it or use torch.no_grad()"
         )
     if array.layout != torch.strided or array.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
@@ -45,9 +68,9 @@ def view(array: torch.Tensor, name: str) -> View:
 
 
 def _address(array: torch.Tensor, name: str) -> int:
-    wraps_others = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_real = not (_wraps_others(array) or array.is_meta)
     try:
-        if not (wraps_others or array.is_meta) and (array.untyped_storage().data_ptr() or not array.numel()):
+        if is_real and (array.untyped_storage().data_ptr() or not array.numel()):
             return array.data_ptr()
     except RuntimeError:
         pass
@@ -56,6 +79,8 @@ def _address(array: torch.Tensor, name: str) -> int:
 
 def identify(array: torch.Tensor) -> tuple[Any, int]:
     if not array.is_cpu or array.is_neg() or (array.requires_grad and torch.is_grad_enabled()):
+        return None, 0
+    if _are_transforms_active() or forward_ad._current_level >= 0 or _count_modes():
         return None, 0
     try:
         room = array.storage_offset(), array.untyped_storage().nbytes()

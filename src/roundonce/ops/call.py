@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 from roundonce import registry
 from roundonce.arguments import Shape
 from roundonce.dtypes import DATA_TYPES, FLOAT64, INT64, DType, as_dtype, unsupported_type
-from roundonce.frontends import frontend_of
+from roundonce.frontends import Frontend, frontend_of
+from roundonce.frontends.blank import Blank
 from roundonce.ops import literals
-from roundonce.plans import NO_ROW, Convert, Index, Keys, Locate
+from roundonce.plans import NO_ROW, Backend, Convert, Index, Keys, Locate
 from roundonce.views import View, dense_strides
 
 Array: TypeAlias = Any
@@ -23,19 +24,42 @@ def check_size(shape: Shape, what: str, error: type[Exception] = MemoryError) ->
         raise error(f"{what} has shape {shape}, which is past the limit of 2**46 elements")
 
 
+def check_kin(array: Array, name: str, frontend: Frontend, device: str, first_name: str) -> None:
+    """Check that an array is of the same framework, and on the same device, as a call's first."""
+    own = frontend_of(array)
+    if own is not frontend:
+        found = type(array).__name__ if own is None else f"a {own.NAME} one"
+        raise TypeError(f"{name} must be a {frontend.NAME} array like {first_name}, not {found}")
+    if (own_device := frontend.device(array)) != device:
+        raise TypeError(f"{name} is on {own_device}, but {first_name} is on {device}")
+
+
+class ChecksPassed(Exception):
+    """Ends a call on blank arrays, at the point where it would begin to compute."""
+
+
+class _NoBackend:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ChecksPassed
+
+
 class Call:
     """The first array given, `data`, decides the framework, the device and the back end."""
 
     def __init__(self, operator: str, name: str, array: Array, out: Array | None = None) -> None:
         frontend = frontend_of(array)
         if frontend is None:
-            raise TypeError(f"{name} must be a NumPy array or a PyTorch tensor, not {type(array).__name__}")
+            found = type(array).__name__
+            raise TypeError(f"{name} must be a NumPy array, or PyTorch's, Paddle's or JAX's, not {found}")
         self.frontend = frontend
         self._name = name
         self._out = out
         self._home = self._device = frontend.device(array)
         self.data = self._check_data(frontend.view(array, name), name)
         self._out_view = None if out is None else self._view_out(out)
+        if isinstance(array, Blank):
+            self.backend = cast(Backend, _NoBackend())
+            return
         self.backend, self._device = registry.choose(operator, self.data.dtype, self._home, frontend.NAME)
         if self._device != self._home:
             self.data = self._view(array, name)
@@ -123,8 +147,7 @@ class Call:
 
     def finish(self, result: View) -> Array:
         if self._out is None:
-            moved = self._device != self._home
-            return self.frontend.to_device(result.owner, self._home) if moved else result.owner
+            return self.frontend.to_device(result.owner, self._home)
         if result is self._out_view:
             self.frontend.mark_written(self._out)
         else:
@@ -145,12 +168,7 @@ class Call:
         return view
 
     def _check_kin(self, array: Array, name: str) -> Array:
-        frontend = frontend_of(array)
-        if frontend is not self.frontend:
-            found = type(array).__name__ if frontend is None else f"a {frontend.NAME} one"
-            raise TypeError(f"{name} must be a {self.frontend.NAME} array like {self._name}, not {found}")
-        if (device := self.frontend.device(array)) != self._home:
-            raise TypeError(f"{name} is on {device}, but {self._name} is on {self._home}")
+        check_kin(array, name, self.frontend, self._home, self._name)
         return array
 
     def _check_data(self, view: View, name: str) -> View:

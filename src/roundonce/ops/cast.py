@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from roundonce.arguments import Shape
 from roundonce.dtypes import as_dtype
 from roundonce.ops.call import Array, Call
 from roundonce.ops.repeats import repeatable
 from roundonce.plans import Convert
-from roundonce.views import View
 
 
-def _memory_order(view: View) -> list[int] | None:
+def memory_order(strides: Shape) -> list[int] | None:
     """Return the axes from slowest to fastest, unless broadcasting leaves that open."""
-    if 0 in view.strides:
+    if 0 in strides:
         return None
-    return sorted(range(view.ndim), key=lambda axis: -abs(view.strides[axis]))
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 @repeatable
@@ -25,7 +25,8 @@ def cast(x: Array, dtype: Any, *, out: Array | None = None) -> Array:
     """
     call = Call("cast", "x", x, out)
     target = as_dtype(dtype)
-    result = call.result(call.data.shape, call.result_type(target.name, target), _memory_order(call.data))
+    order = memory_order(call.data.strides)
+    result = call.result(call.data.shape, call.result_type(target.name, target), order)
     if not call.data.is_same(result):
         call.backend.convert(Convert(result, call.apart_from_out(call.data)))
     return call.finish(result)

@@ -4,18 +4,24 @@ from typing import Any
 
 from roundonce.arguments import as_count, as_int
 from roundonce.dtypes import INT64
+from roundonce.frontends import Frontend
 from roundonce.ops.call import Array, Call
 from roundonce.ops.repeats import repeatable
 from roundonce.plans import NO_ROW, Convert, Gather, Index, Scatter
 
 
-def _padding_row(padding_idx: int | None, rows: int) -> int:
+def padding_row(padding_idx: int | None, rows: int) -> int:
     if padding_idx is None:
         return NO_ROW
     row = as_int(padding_idx, "padding_idx")
     if not -rows <= row < rows:
         raise IndexError(f"padding_idx: index {row} is outside the valid range [{-rows}, {rows})")
     return row % rows
+
+
+def check_sparse(frontend: Frontend, sparse: bool) -> None:
+    if sparse and not frontend.HAS_SPARSE_GRADIENTS:
+        raise TypeError(f"sparse=True is for PyTorch; with {frontend.NAME}, call embedding_sparse_grad")
 
 
 @repeatable
@@ -34,12 +40,11 @@ def embedding(
     [[3.0], [0.0]]
     """
     call = Call("embedding", "weight", weight, out)
-    if sparse and not call.frontend.HAS_SPARSE_GRADIENTS:
-        raise TypeError(f"sparse=True is for PyTorch; with {call.frontend.NAME}, call embedding_sparse_grad")
+    check_sparse(call.frontend, sparse)
     if call.data.ndim != 2:
         raise ValueError(f"weight must have 2 dimensions, but has shape {call.data.shape}")
     rows, width = call.data.shape
-    padding = _padding_row(padding_idx, rows)
+    padding = padding_row(padding_idx, rows)
     index = Index("ids", call.index(ids, "ids"), rows)
     result = call.result((*index.values.shape, width), call.result_type(None, call.data.dtype))
     keys = call.locate(index.values.shape, index, skip=padding if zero_padding else NO_ROW)
@@ -74,7 +79,7 @@ def embedding_grad(
     call = Call("embedding_grad", "grad", grad, out)
     index = _gradient_index(call, ids, num_embeddings)
     result = call.result((index.extent, call.data.shape[-1]), call.sum_type(dtype))
-    keys = call.locate(index.values.shape, index, skip=_padding_row(padding_idx, index.extent))
+    keys = call.locate(index.values.shape, index, skip=padding_row(padding_idx, index.extent))
     call.backend.scatter(Scatter(result, None, call.apart_from_out(call.data), keys, "sum"))
     return call.finish(result)
 
@@ -91,7 +96,7 @@ def embedding_sparse_grad(
     call = Call("embedding_sparse_grad", "grad", grad)
     index = _gradient_index(call, ids, num_embeddings)
     result_type = call.sum_type(dtype)
-    keys = call.locate(index.values.shape, index, skip=_padding_row(padding_idx, index.extent))
+    keys = call.locate(index.values.shape, index, skip=padding_row(padding_idx, index.extent))
     distinct, ranks = call.backend.unique(keys)
     rows = call.empty(distinct.shape, INT64)
     values = call.empty((distinct.size, call.data.shape[-1]), result_type)

@@ -43,7 +43,7 @@ def index_put(
     return call.finish(result)
 
 
-def _wanted(wrt: Any) -> Collection[str]:
+def wanted_gradients(wrt: Any) -> Collection[str]:
     names = (wrt,) if isinstance(wrt, str) else wrt
     if not isinstance(names, Collection):
         raise TypeError(f'wrt must be a sequence of "x" and "value", not {type(wrt).__name__}')
@@ -91,7 +91,7 @@ def index_put_grad(
     ([0.0, 1.0], [0.0, 0.0, 1.0])
     """
     call = Call("index_put_grad", "grad", grad)
-    wanted = _wanted(wrt)
+    wanted = wanted_gradients(wrt)
     selection = select(call, call.data.shape, indices)
     shape = as_shape(value_shape, "value_shape")
     aligned = selection.check_value_shape(shape, "value_shape")

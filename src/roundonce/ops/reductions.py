@@ -33,6 +33,10 @@ def _reduction(shape: Shape, axis: Ints | None, keepdims: bool) -> _Reduction:
     )
 
 
+def reduced_shape(shape: Shape, axis: Ints | None, keepdims: bool) -> Shape:
+    return _reduction(shape, axis, keepdims).result_shape
+
+
 def _reduce(call: Call, reduction: _Reduction, result: View, divisor: int) -> Array:
     source = call.apart_from_out(call.data).permute(reduction.kept + reduction.summed)
     call.backend.reduce(Reduce(reduction.without_summed_axes(result), source, divisor))

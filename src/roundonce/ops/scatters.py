@@ -1,13 +1,13 @@
 """The scatter sum under the names that graph, recommender and mixture-of-experts code uses."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from roundonce.arguments import Shape, as_axis, as_count
 from roundonce.dtypes import DType
 from roundonce.ops.call import Array, Call
 from roundonce.ops.repeats import repeatable
-from roundonce.plans import Index, Scatter
+from roundonce.plans import Index, Keys, Scatter
 from roundonce.views import View
 
 
@@ -15,18 +15,40 @@ def _at_least_1d(view: View) -> View:
     return view if view.ndim else view.broadcast_to((1,))
 
 
-def _add_into(call: Call, axes: Sequence[int], indices: Sequence[Index], source: View) -> Array:
-    """Add `source` into the data, along the axes that `indices` select on."""
+class Pairing(NamedTuple):
+    """Where each part of a source goes, along some axes of the data."""
+
+    axes: Sequence[int]
+    indices: Sequence[Index]
+    source: View  # as much of it as is used
+
+    def keys(self, call: Call) -> Keys:
+        return call.locate(self.indices[0].values.shape, *self.indices)
+
+    def arrange(self, view: View) -> View:
+        return _at_least_1d(view).move_to_front(self.axes)
+
+
+def _add_into(call: Call, pairing: Pairing) -> Array:
     result = call.result(call.data.shape, call.result_type(None, call.data.dtype))
-    call.check_summable(source.dtype, result.dtype, "source")
+    call.check_summable(pairing.source.dtype, result.dtype, "source")
     call.check_summable(call.data.dtype, result.dtype, "x")
-    keys = call.locate(indices[0].values.shape, *indices)
-    out, base, terms = (
-        _at_least_1d(view).move_to_front(axes)
-        for view in (result, call.base_for(result), call.apart_from_out(source))
-    )
+    keys = pairing.keys(call)
+    views = result, call.base_for(result), call.apart_from_out(pairing.source)
+    out, base, terms = map(pairing.arrange, views)
     call.backend.scatter(Scatter(out, base, terms, keys, "sum"))
     return call.finish(result)
+
+
+def pair_slices(call: Call, index: View, source: View, axis: int) -> Pairing:
+    shape, positions, terms = _at_least_1d(call.data).shape, _at_least_1d(index), _at_least_1d(source)
+    axis = as_axis(axis, len(shape))
+    if positions.ndim != 1:
+        raise ValueError(f"index must have 1 dimension, but has shape {positions.shape}")
+    expected = shape[:axis] + positions.shape + shape[axis + 1 :]
+    if terms.shape != expected:
+        raise ValueError(f"source has shape {terms.shape}, but x, index and axis={axis} need {expected}")
+    return Pairing([axis], [Index("index", positions, shape[axis])], terms)
 
 
 @repeatable
@@ -37,16 +59,9 @@ def index_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array | 
     [1.0, 6.0]
     """
     call = Call("index_add", "x", x, out)
-    shape = _at_least_1d(call.data).shape
-    axis = as_axis(axis, len(shape))
-    positions = _at_least_1d(call.index(index, "index"))
-    if positions.ndim != 1:
-        raise ValueError(f"index must have 1 dimension, but has shape {positions.shape}")
-    terms = _at_least_1d(call.operand(source, "source"))
-    expected = shape[:axis] + positions.shape + shape[axis + 1 :]
-    if terms.shape != expected:
-        raise ValueError(f"source has shape {terms.shape}, but x, index and axis={axis} need {expected}")
-    return _add_into(call, [axis], [Index("index", positions, shape[axis])], terms)
+    return _add_into(
+        call, pair_slices(call, call.index(index, "index"), call.operand(source, "source"), axis)
+    )
 
 
 def _check_scatter_shapes(shape: Shape, index: Shape, source: Shape, axis: int) -> None:
@@ -59,24 +74,15 @@ def _check_scatter_shapes(shape: Shape, index: Shape, source: Shape, axis: int) 
             raise ValueError(f"index of shape {index} is longer than x of shape {shape} on axis {each}")
 
 
-def _own_positions(call: Call, shape: Shape, axis: int) -> View:
+def own_positions(call: Call, shape: Shape, axis: int) -> View:
     """Return an array of `shape` in which each element is its own position along `axis`."""
     steps = call.arange(0 if 0 in shape else shape[axis])
     return steps.restride(shape, [steps.dtype.size * (each == axis) for each in range(len(shape))])
 
 
-@repeatable
-def scatter_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array | None = None) -> Array:
-    """Return `x` with each element of `source` added where `index` sends it along `axis`.
-
-    >>> ro.scatter_add(np.zeros((2, 2)), [[1, 0], [1, 1]], [[1, 2], [3, 4]]).tolist()
-    [[0.0, 2.0], [4.0, 4.0]]
-    """
-    call = Call("scatter_add", "x", x, out)
-    shape = _at_least_1d(call.data).shape
+def pair_elements(call: Call, index: View, source: View, axis: int) -> Pairing:
+    shape, positions, terms = _at_least_1d(call.data).shape, _at_least_1d(index), _at_least_1d(source)
     axis = as_axis(axis, len(shape))
-    positions = _at_least_1d(call.index(index, "index"))
-    terms = _at_least_1d(call.operand(source, "source"))
     if positions.size == 0:  # as in PyTorch, its shape then does not matter
         positions, terms = (view.restride([0] * len(shape), [0] * len(shape)) for view in (positions, terms))
     _check_scatter_shapes(shape, positions.shape, terms.shape, axis)
@@ -91,11 +97,23 @@ def scatter_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array 
     positions = positions.permute(axes)
     indices = [
         Index(
-            "index", positions if each == axis else _own_positions(call, positions.shape, place), shape[each]
+            "index", positions if each == axis else own_positions(call, positions.shape, place), shape[each]
         )
         for place, each in enumerate(axes)
     ]
-    return _add_into(call, axes, indices, terms)
+    return Pairing(axes, indices, terms)
+
+
+@repeatable
+def scatter_add(x: Array, index: Any, source: Any, *, axis: int = 0, out: Array | None = None) -> Array:
+    """Return `x` with each element of `source` added where `index` sends it along `axis`.
+
+    >>> ro.scatter_add(np.zeros((2, 2)), [[1, 0], [1, 1]], [[1, 2], [3, 4]]).tolist()
+    [[0.0, 2.0], [4.0, 4.0]]
+    """
+    call = Call("scatter_add", "x", x, out)
+    pairing = pair_elements(call, call.index(index, "index"), call.operand(source, "source"), axis)
+    return _add_into(call, pairing)
 
 
 def _per_row(call: Call, view: View, name: str) -> View:

@@ -33,7 +33,7 @@ class Selection(NamedTuple):
         return aligned
 
 
-def _entries(indices: Any) -> tuple[Any, ...]:
+def entries_of(indices: Any) -> tuple[Any, ...]:
     if isinstance(indices, list):
         raise TypeError(
             "indices must be a tuple: tuple(indices) for one entry per axis, or (indices,) for one"
@@ -52,12 +52,17 @@ def _broadcast(shapes: list[Shape]) -> Shape:
     return tuple(result)
 
 
-def _view_entry(call: Call, entry: Any, name: str) -> View | None:
-    """Return None for a whole axis."""
+def is_whole_axis(entry: Any, name: str) -> bool:
     if isinstance(entry, slice) and entry.start is entry.stop is entry.step is None:
-        return None
+        return True
     if entry is None or entry is Ellipsis or isinstance(entry, slice):
         raise TypeError(f"{name} is {entry}; use integers, a bool mask, or slice(None) for a whole axis")
+    return False
+
+
+def _view_entry(call: Call, entry: Any, name: str) -> View | None:
+    if is_whole_axis(entry, name):
+        return None
     view = call.index(entry, name, masks=True)
     check_size(view.shape, name)
     return view
@@ -68,7 +73,7 @@ def select(call: Call, shape: Shape, indices: Any) -> Selection:
     places: list[int] = []
     axes: list[int] = []
     axis = 0
-    for place, entry in enumerate(_entries(indices)):
+    for place, entry in enumerate(entries_of(indices)):
         name = f"indices[{place}]"
         view = _view_entry(call, entry, name)
         is_mask = view is not None and view.dtype.kind == "bool"

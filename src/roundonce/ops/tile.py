@@ -9,7 +9,7 @@ from roundonce.plans import Convert, Reduce
 from roundonce.views import View
 
 
-def _align(shape: Shape, reps: Ints) -> tuple[Shape, Shape, Shape]:
+def align(shape: Shape, reps: Ints) -> tuple[Shape, Shape, Shape]:
     """Return the shape and the repeats padded to one rank, and the tiled shape."""
     counts = as_shape(reps, "reps")
     shape = (1,) * (len(counts) - len(shape)) + shape
@@ -31,7 +31,7 @@ def tile(x: Array, reps: Ints, *, out: Array | None = None) -> Array:
     [[1, 2, 1, 2], [1, 2, 1, 2]]
     """
     call = Call("tile", "x", x, out)
-    shape, counts, tiled_shape = _align(call.data.shape, reps)
+    shape, counts, tiled_shape = align(call.data.shape, reps)
     result = call.result(tiled_shape, call.result_type(None, call.data.dtype))
     copies = _by_copy(result, shape, counts)
     call.backend.convert(Convert(copies, call.apart_from_out(call.data).broadcast_to(copies.shape)))
@@ -47,7 +47,7 @@ def tile_grad(grad: Array, shape: Ints, reps: Ints, *, dtype: Any = None, out: A
     """
     call = Call("tile_grad", "grad", grad, out)
     shape = as_shape(shape, "shape")
-    padded, counts, tiled_shape = _align(shape, reps)
+    padded, counts, tiled_shape = align(shape, reps)
     if call.data.shape != tiled_shape:
         raise ValueError(
             f"grad has shape {call.data.shape}, but tiling {shape} by {reps} gives {tiled_shape}"

@@ -1,0 +1,73 @@
+"""Operations under Paddle's autograd, in dynamic mode."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from roundonce import registry
+from roundonce.autograd.operation import Operation, is_float
+from roundonce.autograd.reading import Reading
+from roundonce.frontends import paddle as frontend
+from roundonce.frontends.blank import Blank, type_name
+
+
+@dataclass(frozen=True)
+class _Paddle:
+    device: str
+
+    def apply(self, operation: Operation) -> Any:
+        tracked = [name for name in operation.data_names() if frontend.is_traced(vars(operation)[name])]
+        wanted = [name for name in tracked if is_float(type_name(vars(operation)[name]))]
+        blanks = operation.results(lambda _: 0)
+        if not (wanted and any(blank and is_float(blank.dtype) for blank in blanks)):
+            with paddle.no_grad():
+                return operation.run()
+        tensors = [vars(operation)[name] for name in wanted]
+        found = _Layer.apply(self, operation, tuple(wanted), *tensors)  # type: ignore[no-untyped-call]
+        results = iter(found if isinstance(found, tuple | list) else [found])
+        placed = tuple([None if blank is None else next(results) for blank in blanks])
+        return placed if operation.result_count > 1 else placed[0]
+
+    def zeros(self, like: Blank) -> Any:
+        return frontend.to_device(paddle.zeros(list(like.shape), getattr(paddle, like.dtype)), self.device)
+
+
+class _Layer(paddle.autograd.PyLayer):
+    """It is given only the tensors that need a gradient, and returns only the results that are not None."""
+
+    @staticmethod
+    def forward(ctx: Any, on: _Paddle, operation: Operation, wanted: tuple[str, ...], *tracked: Any) -> Any:
+        results = operation.run() if operation.result_count > 1 else (operation.run(),)
+        present = [result for result in results if result is not None]
+        ctx.on, ctx.operation, ctx.wanted = on, operation.blank(), wanted
+        ctx.settings, ctx.places = registry.current_settings(), [result is not None for result in results]
+        needed = operation.needed_for(wanted)
+        ctx.versions = [None if array is None else array.inplace_version for array in needed]
+        ctx.save_for_backward(*[array for array in needed if array is not None])
+        ctx.mark_non_differentiable(*[result for result in present if not is_float(type_name(result))])
+        return tuple(present) if len(present) > 1 else present[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        saved, given = iter(ctx.saved_tensor() or ()), iter(grads)
+        needed = [None if version is None else next(saved) for version in ctx.versions]
+        for (name, _), array, version in zip(ctx.operation.named_arrays(), needed, ctx.versions, strict=True):
+            if array is not None and array.inplace_version != version:
+                raise RuntimeError(
+                    f"{ctx.operation.name}'s gradient needs {name}, which was changed in place"
+                )
+        placed = [next(given) if is_present else None for is_present in ctx.places]
+        with registry.applying(ctx.settings):
+            gradients = ctx.operation.restored(needed).gradients(ctx.on, ctx.wanted, *placed)
+        return tuple([gradients[name] for name in ctx.wanted])
+
+
+def call(operator: str, args: Any, keywords: dict[str, Any]) -> Any:
+    reading = Reading(frontend, operator, args, keywords)
+    if reading.out is not None:
+        raise TypeError(
+            "out cannot be used while gradients are being recorded; leave it out, or use no_grad()"
+        )
+    operation = reading.operation(lambda array: frontend.from_numpy(array, reading.device))
+    return _Paddle(reading.device).apply(operation)

@@ -1,0 +1,138 @@
+"""Each operation as a custom op, `torch.ops.roundonce.NAME`, with its kernel and its shape rule.
+
+An op's arguments are its operation's fields, and then the settings, which so become part of a graph.
+"""
+
+import functools
+import inspect
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from roundonce import registry
+from roundonce.arguments import is_symbolic
+from roundonce.autograd.operation import Kind, Operation
+from roundonce.autograd.rules import OPERATIONS
+from roundonce.autograd.rules.dense import Cast
+from roundonce.ops.cast import memory_order
+
+_SCHEMA_TYPES = {
+    Kind.DATA: "Tensor",
+    Kind.WEIGHTS: "Tensor?",
+    Kind.INDEX: "Tensor",
+    Kind.INDICES: "Tensor?[]",
+    Kind.AXIS: "int",
+    Kind.AXES: "int[]",
+    Kind.COUNT: "SymInt",
+    Kind.EXTENTS: "SymInt[]",
+    Kind.FLAG: "bool",
+    Kind.PADDING: "int?",
+    Kind.TYPE: "str",
+    Kind.TEXT: "str",
+    Kind.NAMES: "str[]",
+}
+
+
+@functools.cache
+def _as_text(settings: registry.Settings) -> str:
+    return json.dumps(settings)
+
+
+@functools.cache
+def _from_text(text: str) -> registry.Settings:
+    return registry.Settings(*json.loads(text))
+
+
+def to_arguments(operation: Operation) -> list[Any]:
+    values = [list(value) if isinstance(value, tuple) else value for value in vars(operation).values()]
+    return [*values, _as_text(registry.current_settings())]
+
+
+def from_arguments(rules: type[Operation], arguments: Sequence[Any]) -> tuple[Operation, registry.Settings]:
+    *values, settings = [tuple(value) if isinstance(value, list) else value for value in arguments]
+    return rules(*values), _from_text(settings)
+
+
+def to_outputs(operation: Operation, results: Any) -> Any:
+    """An op's results are all tensors, so an empty one stands for None."""
+    if operation.result_count == 1:
+        return results
+    return tuple([operation.arrays()[0].new_empty(0) if each is None else each for each in results])
+
+
+def from_outputs(operation: Operation, outputs: Any) -> Any:
+    if operation.result_count == 1:
+        return outputs
+    pairs = zip(outputs, operation.results(lambda _: 0), strict=True)
+    return tuple([None if blank is None else output for output, blank in pairs])
+
+
+def _run(rules: type[Operation], *arguments: Any) -> Any:
+    operation, settings = from_arguments(rules, arguments)
+    with registry.applying(settings):
+        return to_outputs(operation, operation.run())
+
+
+def _run_into(rules: type[Operation], out: torch.Tensor, *arguments: Any) -> None:
+    operation, settings = from_arguments(rules, arguments)
+    with registry.applying(settings):
+        operation.run(out=out)
+
+
+def check_if_static(operation: Operation) -> None:
+    """Checking sizes that the compiler leaves open would fix them. The kernel checks them in any case."""
+    extents = [extent for array in operation.arrays() for extent in array.shape]
+    if not any(map(is_symbolic, extents + torch.utils._pytree.tree_leaves(vars(operation)))):
+        operation.check()
+
+
+def _infer(rules: type[Operation], *arguments: Any) -> Any:
+    operation, _ = from_arguments(rules, arguments)
+    check_if_static(operation)
+    data = operation.arrays()[0]
+    if isinstance(operation, Cast) and not data.is_contiguous() and (order := memory_order(data.stride())):
+        return torch.empty_permuted(
+            data.shape, order, dtype=getattr(torch, operation.dtype), device=data.device
+        )
+    results = [
+        None if blank is None else data.new_empty(blank.shape, dtype=getattr(torch, blank.dtype))
+        for blank in operation.results(lambda _: torch.library.get_ctx().new_dynamic_size())  # type: ignore[arg-type,return-value]
+    ]
+    return to_outputs(operation, results if operation.result_count > 1 else results[0])
+
+
+def _parameters(rules: type[Operation]) -> str:
+    return ", ".join(
+        [*(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in rules.kinds.items()), "str settings"]
+    )
+
+
+def _define(rules: type[Operation]) -> Any:
+    returns = "Tensor" if rules.result_count == 1 else f"({', '.join(['Tensor'] * rules.result_count)})"
+    op = torch.library.custom_op(
+        f"roundonce::{rules.name}",
+        functools.partial(_run, rules),
+        mutates_args=(),
+        schema=f"({_parameters(rules)}) -> {returns}",
+        tags=[torch.Tag.cudagraph_unsafe],  # checking indices waits for the device
+    )
+    op.register_fake(functools.partial(_infer, rules))
+    return op
+
+
+def _define_with_out(rules: type[Operation]) -> Any:
+    return torch.library.custom_op(
+        f"roundonce::{rules.name}_into",
+        functools.partial(_run_into, rules),
+        mutates_args=["out"],
+        schema=f"(Tensor(a!) out, {_parameters(rules)}) -> ()",
+        tags=[torch.Tag.cudagraph_unsafe],
+    )
+
+
+OPS = {rules: _define(rules) for rules in OPERATIONS.values()}
+OPS_WITH_OUT = {
+    rules: _define_with_out(rules) for rules in OPS if "out" in inspect.signature(rules.kernel).parameters
+}
