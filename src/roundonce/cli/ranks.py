@@ -1,0 +1,82 @@
+"""Local processes that form a Gloo group over the loopback interface, and run what they are sent."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import roundonce as ro
+
+
+class RankError(Exception):
+    """A rank raised an error, or ended."""
+
+
+def loopback() -> dict[str, str]:
+    """Return the environment that keeps Gloo off the network."""
+    return {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
+
+
+def _serve(pipe: Any, rank: int, count: int, threads: int, store: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+    os.environ.update(loopback())
+    torch.set_num_threads(threads)
+    ro.set_num_threads(threads)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=count)
+    with contextlib.suppress(EOFError):
+        while True:
+            function, arguments = pipe.recv()
+            try:
+                pipe.send((function(*arguments), None))
+            except BaseException:
+                pipe.send((None, traceback.format_exc()))
+
+
+class Ranks:
+    def __init__(self, pipes: list[Any]) -> None:
+        self._pipes = pipes
+
+    def __len__(self) -> int:
+        return len(self._pipes)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Call a module's function on every rank, and return the results. After an error, start new ranks."""
+        results: dict[Any, Any] = {}
+        try:
+            for pipe in self._pipes:
+                pipe.send((function, arguments))
+            while len(results) < len(self):
+                ready: list[Any] = wait([each for each in self._pipes if each not in results])
+                pipe = ready[0]
+                results[pipe], error = pipe.recv()
+                if error:
+                    raise RankError(f"rank {self._pipes.index(pipe)} failed:\n{error}")
+        except (EOFError, ConnectionError) as error:
+            raise RankError(f"rank {self._pipes.index(pipe)} ended unexpectedly") from error
+        return [results[pipe] for pipe in self._pipes]
+
+
+@contextlib.contextmanager
+def started(count: int, threads: int) -> Iterator[Ranks]:
+    context, pipes = multiprocessing.get_context("spawn"), []
+    with contextlib.ExitStack() as stack:
+        store = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "store"))
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            pipes.append(stack.enter_context(ours))
+            process = context.Process(target=_serve, args=(theirs, rank, count, threads, store), daemon=True)
+            with theirs:
+                process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield Ranks(pipes)

@@ -1,0 +1,74 @@
+"""The communication hook for DistributedDataParallel.
+
+A bucket's terms travel while the next bucket is computed, and its means while the one after is. Every
+message is started from the hook itself: a thread of ours would race with the program's own collectives,
+such as SyncBatchNorm's, and NCCL needs them in one order on every rank.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.futures import Future
+
+import roundonce as ro
+from roundonce.distributed.relay import Relay, pieces_in_place, space_for
+from roundonce.distributed.team import Group, Team
+
+
+class _Pass(NamedTuple):
+    """The buckets of one backward pass."""
+
+    relay: Relay
+    buckets: list[tuple[Tensor, Future[Tensor]]]
+
+
+_passes: dict[Group, _Pass] = {}
+
+
+def _send(relay: Relay, gradients: Tensor) -> None:
+    """DDP has made sure that the ranks' buckets match, so they need not wait for each other to compare."""
+    pieces = []
+    with relay.team.deferring():
+        relay.team.check(gradients.detach(), "each gradient")
+        pieces = list(pieces_in_place(relay.team, gradients.detach()))
+    for piece in pieces:
+        relay.start(piece, space_for(piece))
+    relay.settle(leaving=len(pieces))
+
+
+def _finish(group: Group) -> None:
+    if (current := _passes.pop(group, None)) is None:
+        return
+    current.relay.finish()
+    current.relay.team.raise_deferred()
+    for gradients, future in current.buckets:
+        future.set_result(gradients)
+
+
+def ddp_hook(group: Group, bucket: GradBucket) -> Future[Tensor]:
+    """Give each gradient its exact mean over the ranks, rounded once, while the backward pass goes on.
+
+    Register it with the model's process group, or None for the default one.
+
+    >>> model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    >>> model.register_comm_hook(None, rod.ddp_hook)
+    >>> model(torch.tensor([3.0])).backward()
+    >>> model.module.weight.grad.tolist()
+    [[3.0]]
+    """
+    gradients = bucket.buffer()
+    group = dist.group.WORLD if group is None else group
+    current = _passes.pop(group, None) or _Pass(Relay(Team("ddp_hook", group, gradients), ro.mean), [])
+    _send(current.relay, gradients)
+    future: Future[Tensor] = Future(devices=None if gradients.is_cpu else [gradients.device])
+    _passes[group] = current
+    current.buckets.append((gradients, future))
+    if bucket.is_last():
+        _finish(group)
+    elif torch._C._current_graph_task_id() != -1:  # in a backward pass, where DDP may skip the last bucket
+        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_finish, group))
+    return future
