@@ -74,7 +74,7 @@ class Batch:
         if self.size == 0:
             nothing = [
                 None if blank is None else self.on.zeros(Blank((0, *blank.shape), blank.dtype))
-                for blank in operation.results(lambda _: 0)
+                for blank in operation.results()
             ]
             return nothing if operation.result_count > 1 else nothing[0]
         # Shared data goes through `each` too, which makes the sum of its gradients exact.

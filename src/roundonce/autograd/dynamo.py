@@ -8,11 +8,12 @@ import torch
 
 from roundonce import registry
 from roundonce.autograd.torch import call
+from roundonce.autograd.torch_ops import settings_as_text, settings_from_text
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _node(operator: str, settings: tuple[Any, ...], args: Any, keywords: dict[str, Any]) -> Any:
-    with registry.applying(registry.Settings(*settings)):
+def _node(operator: str, settings: str, args: Any, keywords: dict[str, Any]) -> Any:
+    with registry.applying(settings_from_text(settings)):
         return call(operator, tuple(args), keywords)
 
 
@@ -26,6 +27,11 @@ def _type_name(dtype: Any) -> str:
     return str(np.dtype(dtype))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _settings_text(*fields: Any) -> str:
+    return settings_as_text(registry.Settings(*fields))
+
+
 def _storable(value: Any) -> Any:
     """Respell what a graph cannot hold."""
     if isinstance(value, (type, np.dtype)):
@@ -36,8 +42,8 @@ def _storable(value: Any) -> Any:
 def trace(operator: str, eager: Callable[..., Any], data: Any, args: Any, keywords: dict[str, Any]) -> Any:
     if not isinstance(data, torch.Tensor):
         return _outside_the_graph(eager, args, keywords)
-    # Reading the settings here makes the compiler guard on them.
-    settings = tuple(registry.current_settings())
+    # Reading each setting here makes the compiler guard on it.
+    settings = _settings_text(*registry.current_settings())
     return _node(
         operator, settings, [_storable(each) for each in args], {k: _storable(v) for k, v in keywords.items()}
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -56,6 +57,13 @@ Names: TypeAlias = Annotated[tuple[str, ...], Kind.NAMES]
 Gradients: TypeAlias = Mapping[str, Array]  # by the name of the argument
 
 
+CountRows: TypeAlias = Callable[["Operation"], int]
+
+
+def no_rows(operation: "Operation") -> int:
+    return 0
+
+
 def is_float(dtype: str) -> bool:
     return dtype in BY_NAME and BY_NAME[dtype].is_float
 
@@ -81,16 +89,22 @@ class Operation:
 
     name: ClassVar[str]
     kernel: ClassVar[Callable[..., Any]]
+    counts_as: ClassVar[str]  # in the support tables
+    takes_out: ClassVar[bool]
     kinds: ClassVar[dict[str, Kind]]
     result_count: ClassVar[int] = 1
     factors: ClassVar[tuple[str, ...]] = ()  # data that is multiplied together, if all of it is present
 
-    def __init_subclass__(cls, kernel: Callable[..., Any] | None = None) -> None:
+    def __init_subclass__(cls, kernel: Callable[..., Any] | None = None, counts_as: str = "") -> None:
         dataclasses.dataclass(cls, frozen=True)
         hints = typing.get_type_hints(cls, include_extras=True)
         cls.kinds = {field.name: hints[field.name].__metadata__[0] for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
         if kernel is not None:
             cls.name, cls.kernel = kernel.__name__, staticmethod(kernel)
+            cls.counts_as, cls.takes_out = (
+                counts_as or cls.name,
+                "out" in inspect.signature(kernel).parameters,
+            )
             OPERATIONS[cls.name] = cls
 
     # The rules.
@@ -102,7 +116,7 @@ class Operation:
     def result(self) -> Blank:
         raise NotImplementedError
 
-    def results(self, count_rows: Callable[["Operation"], int]) -> tuple[Blank | None, ...]:
+    def results(self, count_rows: CountRows = no_rows) -> tuple[Blank | None, ...]:
         """Return each result's shape and type. `count_rows` gives a length that depends on the ids."""
         return (self.result(),)
 
@@ -151,6 +165,18 @@ class Operation:
 
     def blank(self) -> Self:
         return self.with_arrays(map(blank_like, self.arrays()))
+
+    def present(self, returned: Any) -> list[Array]:
+        """Return what the kernel returned as a list, without the results that are None."""
+        return [each for each in returned if each is not None] if self.result_count > 1 else [returned]
+
+    def placed(self, present: Iterable[Array]) -> tuple[Array | None, ...]:
+        """Return one entry per result, given those that are not None."""
+        take = iter(present).__next__
+        return tuple([None if blank is None else take() for blank in self.results()])
+
+    def has_float_result(self) -> bool:
+        return any(blank is not None and is_float(blank.dtype) for blank in self.results())
 
     def multiplies(self) -> bool:
         return bool(self.factors) and all(vars(self)[name] is not None for name in self.factors)

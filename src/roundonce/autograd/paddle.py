@@ -19,14 +19,12 @@ class _Paddle:
     def apply(self, operation: Operation) -> Any:
         tracked = [name for name in operation.data_names() if frontend.is_traced(vars(operation)[name])]
         wanted = [name for name in tracked if is_float(type_name(vars(operation)[name]))]
-        blanks = operation.results(lambda _: 0)
-        if not (wanted and any(blank and is_float(blank.dtype) for blank in blanks)):
+        if not (wanted and operation.has_float_result()):
             with paddle.no_grad():
                 return operation.run()
         tensors = [vars(operation)[name] for name in wanted]
         found = _Layer.apply(self, operation, tuple(wanted), *tensors)  # type: ignore[no-untyped-call]
-        results = iter(found if isinstance(found, tuple | list) else [found])
-        placed = tuple([None if blank is None else next(results) for blank in blanks])
+        placed = operation.placed(found if isinstance(found, tuple | list) else [found])
         return placed if operation.result_count > 1 else placed[0]
 
     def zeros(self, like: Blank) -> Any:
@@ -38,10 +36,9 @@ class _Layer(paddle.autograd.PyLayer):
 
     @staticmethod
     def forward(ctx: Any, on: _Paddle, operation: Operation, wanted: tuple[str, ...], *tracked: Any) -> Any:
-        results = operation.run() if operation.result_count > 1 else (operation.run(),)
-        present = [result for result in results if result is not None]
+        present = operation.present(operation.run())
         ctx.on, ctx.operation, ctx.wanted = on, operation.blank(), wanted
-        ctx.settings, ctx.places = registry.current_settings(), [result is not None for result in results]
+        ctx.settings = registry.current_settings()
         needed = operation.needed_for(wanted)
         ctx.versions = [None if array is None else array.inplace_version for array in needed]
         ctx.save_for_backward(*[array for array in needed if array is not None])
@@ -50,14 +47,14 @@ class _Layer(paddle.autograd.PyLayer):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        saved, given = iter(ctx.saved_tensor() or ()), iter(grads)
+        saved = iter(ctx.saved_tensor() or ())
         needed = [None if version is None else next(saved) for version in ctx.versions]
         for (name, _), array, version in zip(ctx.operation.named_arrays(), needed, ctx.versions, strict=True):
             if array is not None and array.inplace_version != version:
                 raise RuntimeError(
                     f"{ctx.operation.name}'s gradient needs {name}, which was changed in place"
                 )
-        placed = [next(given) if is_present else None for is_present in ctx.places]
+        placed = ctx.operation.placed(grads)
         with registry.applying(ctx.settings):
             gradients = ctx.operation.restored(needed).gradients(ctx.on, ctx.wanted, *placed)
         return tuple([gradients[name] for name in ctx.wanted])

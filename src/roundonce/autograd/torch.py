@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 from roundonce import registry
 from roundonce.arguments import Shape
 from roundonce.autograd.batches import Batch
-from roundonce.autograd.operation import Gradients, Operation, is_float
+from roundonce.autograd.operation import Gradients, Operation
 from roundonce.autograd.reading import Reading
 from roundonce.autograd.rules.dense import stretched
 from roundonce.autograd.torch_ops import (
@@ -123,7 +123,7 @@ class _Transformed(torch.autograd.Function):
             for (name, array), tangent in pairs
             if tangent is not None and array.is_floating_point()
         }
-        if not any(blank and is_float(blank.dtype) for blank in operation.results(lambda _: 0)):
+        if not operation.has_float_result():
             return None if operation.result_count == 1 else (None,) * operation.result_count
         with registry.applying(ctx.call.settings):
             results = operation.tangent(_PyTorch(ctx.saved_tensors[0].device), given)

@@ -4,7 +4,6 @@ An op's arguments are its operation's fields, and then the settings, which so be
 """
 
 import functools
-import inspect
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from roundonce.autograd.operation import Kind, Operation
 from roundonce.autograd.rules import OPERATIONS
 from roundonce.autograd.rules.dense import Cast
 from roundonce.ops.cast import memory_order
+from roundonce.profiles import Profile
 
 _SCHEMA_TYPES = {
     Kind.DATA: "Tensor",
@@ -36,23 +36,27 @@ _SCHEMA_TYPES = {
 
 
 @functools.cache
-def _as_text(settings: registry.Settings) -> str:
-    return json.dumps(settings)
+def settings_as_text(settings: registry.Settings) -> str:
+    return json.dumps(settings._asdict(), default=sorted)
 
 
 @functools.cache
-def _from_text(text: str) -> registry.Settings:
-    return registry.Settings(*json.loads(text))
+def settings_from_text(text: str) -> registry.Settings:
+    settings = registry.Settings(**json.loads(text))
+    if settings.profile is None:
+        return settings
+    name, takes = settings.profile
+    return settings._replace(profile=Profile(name, frozenset((operator, dtype) for operator, dtype in takes)))
 
 
 def to_arguments(operation: Operation) -> list[Any]:
     values = [list(value) if isinstance(value, tuple) else value for value in vars(operation).values()]
-    return [*values, _as_text(registry.current_settings())]
+    return [*values, settings_as_text(registry.current_settings())]
 
 
 def from_arguments(rules: type[Operation], arguments: Sequence[Any]) -> tuple[Operation, registry.Settings]:
     *values, settings = [tuple(value) if isinstance(value, list) else value for value in arguments]
-    return rules(*values), _from_text(settings)
+    return rules(*values), settings_from_text(settings)
 
 
 def to_outputs(operation: Operation, results: Any) -> Any:
@@ -65,7 +69,7 @@ def to_outputs(operation: Operation, results: Any) -> Any:
 def from_outputs(operation: Operation, outputs: Any) -> Any:
     if operation.result_count == 1:
         return outputs
-    pairs = zip(outputs, operation.results(lambda _: 0), strict=True)
+    pairs = zip(outputs, operation.results(), strict=True)
     return tuple([None if blank is None else output for output, blank in pairs])
 
 
@@ -133,6 +137,4 @@ def _define_with_out(rules: type[Operation]) -> Any:
 
 
 OPS = {rules: _define(rules) for rules in OPERATIONS.values()}
-OPS_WITH_OUT = {
-    rules: _define_with_out(rules) for rules in OPS if "out" in inspect.signature(rules.kernel).parameters
-}
+OPS_WITH_OUT = {rules: _define_with_out(rules) for rules in OPS if rules.takes_out}

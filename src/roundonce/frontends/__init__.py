@@ -11,7 +11,12 @@ from roundonce.frontends import blank
 from roundonce.views import View
 
 # A framework's module, and the names of its array classes there.
-_ARRAY_CLASSES = {"numpy": ("ndarray", "generic"), "torch": ("Tensor",), "paddle": ("Tensor",)}
+_ARRAY_CLASSES = {
+    "numpy": ("ndarray", "generic"),
+    "torch": ("Tensor",),
+    "paddle": ("Tensor",),
+    "jax": ("Array",),
+}
 
 
 class Frontend(Protocol):
@@ -57,6 +62,10 @@ _by_class: dict[type, Frontend] = {blank.Blank: cast(Frontend, blank)}
 PLAIN_ARRAYS: dict[type, Frontend] = {}
 
 
+def frontend_named(module: str) -> Frontend:
+    return cast(Frontend, importlib.import_module(f"{__name__}.{module}"))
+
+
 def frontend_of(value: object) -> Frontend | None:
     """Return the frontend for an array, or None for anything else."""
     if frontend := _by_class.get(type(value)):
@@ -64,7 +73,7 @@ def frontend_of(value: object) -> Frontend | None:
     for framework, classes in _ARRAY_CLASSES.items():
         module = sys.modules.get(framework)
         if any(isinstance(value, getattr(module, name, ())) for name in classes):
-            frontend = cast(Frontend, importlib.import_module(f"{__name__}.{framework}"))
+            frontend = frontend_named(framework)
             _by_class[type(value)] = frontend
             PLAIN_ARRAYS.update(dict.fromkeys(frontend.PLAIN_CLASSES, frontend))
             return frontend

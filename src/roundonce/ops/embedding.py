@@ -41,12 +41,21 @@ def embedding(
     """
     call = Call("embedding", "weight", weight, out)
     check_sparse(call.frontend, sparse)
+    return _look_up(call, ids, padding_idx, zero_padding, None)
+
+
+def embedding_as(ids: Any, weight: Array, padding_idx: int | None, dtype: Any) -> Array:
+    """Look up and convert at once, with zeros for padding: the gradient of `embedding_grad`."""
+    return _look_up(Call("embedding", "weight", weight), ids, padding_idx, True, dtype)
+
+
+def _look_up(call: Call, ids: Any, padding_idx: int | None, zero_padding: bool, dtype: Any) -> Array:
     if call.data.ndim != 2:
         raise ValueError(f"weight must have 2 dimensions, but has shape {call.data.shape}")
     rows, width = call.data.shape
     padding = padding_row(padding_idx, rows)
     index = Index("ids", call.index(ids, "ids"), rows)
-    result = call.result((*index.values.shape, width), call.result_type(None, call.data.dtype))
+    result = call.result((*index.values.shape, width), call.result_type(dtype, call.data.dtype))
     keys = call.locate(index.values.shape, index, skip=padding if zero_padding else NO_ROW)
     call.backend.gather(Gather(result, call.apart_from_out(call.data), keys))
     return call.finish(result)

@@ -30,9 +30,17 @@ def tile(x: Array, reps: Ints, *, out: Array | None = None) -> Array:
     >>> ro.tile(np.array([1, 2]), (2, 2)).tolist()
     [[1, 2, 1, 2], [1, 2, 1, 2]]
     """
-    call = Call("tile", "x", x, out)
+    return _tile(Call("tile", "x", x, out), reps, None)
+
+
+def tile_as(x: Array, reps: Ints, dtype: Any) -> Array:
+    """Tile and convert at once: the gradient of `tile_grad`."""
+    return _tile(Call("tile", "x", x), reps, dtype)
+
+
+def _tile(call: Call, reps: Ints, dtype: Any) -> Array:
     shape, counts, tiled_shape = align(call.data.shape, reps)
-    result = call.result(tiled_shape, call.result_type(None, call.data.dtype))
+    result = call.result(tiled_shape, call.result_type(dtype, call.data.dtype))
     copies = _by_copy(result, shape, counts)
     call.backend.convert(Convert(copies, call.apart_from_out(call.data).broadcast_to(copies.shape)))
     return call.finish(result)

@@ -43,10 +43,6 @@ class Cast(Operation, kernel=cast.cast):
         return batch.on.apply(self.replace(x=batch.each(self.x)))
 
 
-def converted(on: Framework, array: Array, dtype: str) -> Array:
-    return array if type_name(array) == dtype else on.apply(Cast(array, dtype))
-
-
 class _Reduction(Operation):
     x: Data
     axis: Axes
@@ -120,6 +116,13 @@ class Tile(Operation, kernel=tile.tile):
         return batch.on.apply(self.replace(x=batch.each(self.x, padded)))
 
 
+class TileAs(Tile, kernel=tile.tile_as, counts_as="tile"):
+    dtype: Type
+
+    def result(self) -> Blank:
+        return Blank(super().result().shape, self.dtype)
+
+
 class TileGrad(Operation, kernel=tile.tile_grad):
     grad: Data
     shape: Extents
@@ -133,7 +136,7 @@ class TileGrad(Operation, kernel=tile.tile_grad):
         return Blank(self.shape, self.dtype)
 
     def gradients(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
-        return {"grad": on.apply(Tile(converted(on, grads[0], type_name(self.grad)), self.reps))}
+        return {"grad": on.apply(TileAs(grads[0], self.reps, type_name(self.grad)))}
 
     def over(self, batch: Batch) -> Array:
         padded = tile.align(self.shape, self.reps)[0]

@@ -1,11 +1,12 @@
 """index_put and its gradients."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 from roundonce.arguments import Shape
 from roundonce.autograd.batches import Batch, Batched
 from roundonce.autograd.operation import (
+    CountRows,
     Data,
     Extents,
     Flag,
@@ -15,6 +16,7 @@ from roundonce.autograd.operation import (
     Names,
     Operation,
     Type,
+    no_rows,
 )
 from roundonce.frontends.blank import Blank, blank_like, type_name
 from roundonce.ops import index_put
@@ -104,7 +106,7 @@ class IndexPutGrad(Operation, kernel=index_put.index_put_grad):
     def settled(self, integer: str, real: str) -> Self:
         return self.replace(value_dtype=self.value_dtype or type_name(self.grad))
 
-    def results(self, count_rows: Callable[[Operation], int]) -> tuple[Blank | None, ...]:
+    def results(self, count_rows: CountRows = no_rows) -> tuple[Blank | None, ...]:
         return (
             blank_like(self.grad) if "x" in self.wrt else None,
             Blank(self.value_shape, self.value_dtype) if "value" in self.wrt else None,

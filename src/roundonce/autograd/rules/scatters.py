@@ -84,9 +84,9 @@ class _ReadingBack(Operation):
         )
 
 
-class IndexAddGrad(_ReadingBack, kernel=gathers.index_add_grad):
+class IndexAddGrad(_ReadingBack, kernel=gathers.index_add_grad, counts_as="index_put_grad"):
     pass
 
 
-class ScatterAddGrad(_ReadingBack, kernel=gathers.scatter_add_grad):
+class ScatterAddGrad(_ReadingBack, kernel=gathers.scatter_add_grad, counts_as="index_put_grad"):
     pass

@@ -11,6 +11,7 @@ from roundonce.autograd.batches import Batch
 from roundonce.autograd.operation import Count, Data, Framework, Gradients, Index, Operation, Type, Weights
 from roundonce.autograd.rules.dense import float_type_or
 from roundonce.autograd.rules.embedding import stacked_ids
+from roundonce.dtypes import FLOAT64
 from roundonce.frontends.blank import Blank, type_name
 from roundonce.ops import gathers, scatters
 from roundonce.ops.call import Array
@@ -67,13 +68,14 @@ class SegmentSum(_Combining, kernel=scatters.segment_sum):
 
     def settled(self, integer: str, real: str) -> Self:
         default = integer if self.weights is None else float_type_or(real, self.weights)
+        default = real if default == FLOAT64.name else default  # Python's floats may be wider than any array
         return self.replace(dtype=self.dtype or float_type_or(default, self.data))
 
     def gradients(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return _product_gradients(on, wanted, self.segment_ids, grads[0], self.data, self.weights)
 
 
-class SegmentSumGrad(_Distributing, kernel=gathers.segment_sum_grad):
+class SegmentSumGrad(_Distributing, kernel=gathers.segment_sum_grad, counts_as="index_put_grad"):
     weights: Weights
 
     factors = ("grad", "weights")
@@ -82,7 +84,7 @@ class SegmentSumGrad(_Distributing, kernel=gathers.segment_sum_grad):
         return _product_gradients(on, wanted, self.segment_ids, self.grad, grads[0], self.weights)
 
 
-class SegmentWeightsGrad(_Distributing, kernel=gathers.segment_weights_grad):
+class SegmentWeightsGrad(_Distributing, kernel=gathers.segment_weights_grad, counts_as="index_put_grad"):
     data: Data
 
     factors = ("grad", "data")
@@ -102,7 +104,7 @@ class SegmentMean(_Combining, kernel=scatters.segment_mean):
         return {"data": on.apply(SegmentMeanGrad(grads[0], self.segment_ids, type_name(self.data)))}
 
 
-class SegmentMeanGrad(_Distributing, kernel=gathers.segment_mean_grad):
+class SegmentMeanGrad(_Distributing, kernel=gathers.segment_mean_grad, counts_as="index_put_grad"):
     def gradients(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {
             "grad": on.apply(

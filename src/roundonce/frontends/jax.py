@@ -1,0 +1,21 @@
+"""JAX's arrays. Every call on them is a JAX primitive, which hands their memory on as NumPy's."""
+
+from typing import Any, NoReturn
+
+NAME = "JAX"
+MODULE = "jax"
+HAS_SPARSE_GRADIENTS = False
+PLAIN_CLASSES: tuple[type, ...] = ()
+
+
+def device(array: Any) -> str:
+    """A traced array has none, so devices are compared when the primitive runs."""
+    return NAME
+
+
+def is_traced(array: Any) -> bool:
+    return True
+
+
+def view(array: Any, name: str) -> NoReturn:
+    raise TypeError(f"{name} is a JAX array, which this call does not take")
