@@ -15,33 +15,10 @@ from torch.utils._pytree import tree_leaves
 from roundonce.torch import origins
 from roundonce.torch.calls import HALVES, KERNELS, Sum
 from roundonce.torch.report import Report, measure
+from roundonce.torch.shared import Shared
 
 # Our operators raise these before they write, so PyTorch's kernel can still answer, or say what is wrong.
 _REFUSALS = (IndexError, TypeError, ValueError)
-
-
-class _Shared:
-    """Keeps one context entered while any block, on any thread, holds it."""
-
-    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._context = context
-        self._lock = threading.Lock()
-        self._entered = contextlib.ExitStack()
-        self.holders: tuple[Any, ...] = ()
-
-    @contextlib.contextmanager
-    def held_by(self, holder: object) -> Iterator[None]:
-        with self._lock:
-            if not self.holders:
-                self._entered.enter_context(self._context())
-            self.holders += (holder,)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self.holders = tuple([each for each in self.holders if each is not holder])
-                if not self.holders:
-                    self._entered.close()
 
 
 class _ThreadState(threading.local):
@@ -59,25 +36,29 @@ def _clash(written: Tensor, read: Tensor) -> bool:
     return all(start < each.data_ptr() + each.nbytes for each in pair) and all(map(is_dense, pair))
 
 
-def _run_exactly(
-    call: Sum, original: Callable[[], Tensor], inputs: list[Tensor], out: Tensor | None
-) -> Tensor:
-    if out is not None and out.dtype != call.dtype:
-        return original()
-    is_in_place = out is inputs[0] and call.operator not in ("sum", "mean")
-    clashes = out is not None and any(_clash(out, each) for each in inputs[is_in_place:])
+def _run_exactly(call: Sum, original: Callable[[], Tensor]) -> Tensor:
     try:
-        if out is not None and is_in_place and not clashes:
-            call.exact(call.dtype, out.data)  # `data` keeps the version counter for PyTorch to bump
+        return call.exact(call.dtype)
+    except _REFUSALS:
+        return original()
+
+
+def _write_exactly(call: Sum, original: Callable[[], Tensor], args: tuple[Any, ...], out: Tensor) -> Tensor:
+    if out.dtype != call.dtype:
+        return original()
+    is_in_place = out is args[0] and call.operator not in ("sum", "mean")
+    clashes = any(_clash(out, each) for each in tree_leaves(args[is_in_place:]) if isinstance(each, Tensor))
+    target = out.data  # with a version counter of its own, since PyTorch bumps that of `out`
+    try:
+        if is_in_place and not clashes:
+            call.exact(call.dtype, target)
             return out
         result = call.exact(call.dtype)
     except _REFUSALS:
         return original()
-    if out is None:
-        return result
     if clashes or (out.shape, out.device) != (result.shape, result.device) or 0 in out.stride():
-        original()  # resizes `out`, warns or raises, by PyTorch's own rules
-    out.data.copy_(result)
+        target = original().data  # which resizes `out`, warns or raises, by PyTorch's own rules
+    target.copy_(result)
     return out
 
 
@@ -104,9 +85,11 @@ def _stand_in(name: str, kernel: Any, keys: Any, *args: Any, **keywords: Any) ->
             if call is None or not call.terms.numel():
                 return run()
             if _patches.holders:
-                inputs = [each for each in tree_leaves(args) if isinstance(each, Tensor)]
                 out = args[0] if name.endswith("_") else keywords.get("out")
-                run = partial(_run_exactly, call, run, inputs, out)
+                if out is None:
+                    run = partial(_run_exactly, call, run)
+                else:
+                    run = partial(_write_exactly, call, run, args, out)
             reports = _watches.holders
             return _run_watched(call, run, reports) if reports else run()
     finally:
@@ -143,9 +126,9 @@ def _standing_in() -> Iterator[None]:
         yield
 
 
-_kernels = _Shared(_standing_in)
-_patches = _Shared(contextlib.nullcontext)
-_watches = _Shared(origins.recording)
+_kernels = Shared(_standing_in)
+_patches = Shared(contextlib.nullcontext)
+_watches = Shared(origins.recording)
 
 
 @contextlib.contextmanager
