@@ -22,3 +22,10 @@ def test_finetuning_minilm(capsys):
     stock, patched = re.findall(r"token_type_embeddings: (\d+) elements differ", printed)
     assert int(stock) > int(patched) == 0
     assert losses[-1] < losses[0]
+
+
+def test_training_in_paddle(capsys):
+    printed, losses = run("train_paddle.py", capsys, batch=4096, steps=3)
+    stock, exact = map(float, re.findall(r"([\d.]+)% off", printed))
+    assert exact <= 100 * 2**-8 < stock  # the most that one rounding can be off
+    assert losses[-1] < losses[0]

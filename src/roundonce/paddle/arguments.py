@@ -1,0 +1,33 @@
+"""Paddle's ways of writing arguments."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base.framework import convert_np_dtype_to_dtype_
+from paddle.utils.decorator_utils import ParamAliasDecorator
+
+
+def aliases(**others: str) -> ParamAliasDecorator:
+    """Let each named parameter also be passed by the other name that Paddle has for it."""
+    return ParamAliasDecorator({name: [other] for name, other in others.items()})
+
+
+def check_tensor(value: Any, name: str) -> None:
+    if not isinstance(value, paddle.Tensor):
+        raise TypeError(f"{name} must be a Paddle tensor in dynamic mode, not {type(value).__name__}")
+
+
+def as_type(dtype: Any) -> Any:
+    """Read a type as Paddle does, for which "uint16" is bfloat16."""
+    try:
+        return dtype if isinstance(dtype, paddle.dtype) else convert_np_dtype_to_dtype_(dtype)
+    except (KeyError, TypeError, ValueError):
+        raise TypeError(f"dtype must be one of Paddle's types, not {dtype!r}") from None
+
+
+def as_ints(value: Any) -> Any:
+    """Take the tensors out of axes or repeats, which may be one tensor or have them as entries."""
+    if isinstance(value, list | tuple):
+        return tuple([each.item() if isinstance(each, paddle.Tensor) else each for each in value])
+    return as_ints(value.tolist()) if isinstance(value, paddle.Tensor | np.ndarray | np.generic) else value
