@@ -13,9 +13,10 @@ from unittest import mock
 
 import llvmlite.binding as llvm
 from numba import types
-from numba.core import cgutils, compiler, config
+from numba.core import cgutils, compiler, config, typed_passes, untyped_passes
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
@@ -45,6 +46,26 @@ class _Unoptimised(CodeLibrary):  # type: ignore[misc]
     get_function = get_llvm_str = get_asm_str = None
 
 
+class _PlainCompiler(compiler.CompilerBase):  # type: ignore[misc]
+    """Only the passes that kernels need. They have no arrays, exceptions or nested functions."""
+
+    def define_pipelines(self) -> list[Any]:
+        pipeline = PassManager("roundonce")
+        for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.ReconstructSSA,
+            typed_passes.NopythonTypeInference,
+            typed_passes.PreLowerStripPhis,
+            typed_passes.NativeLowering,
+            typed_passes.NoPythonBackend,
+        ):
+            pipeline.add_pass(step)
+        pipeline.finalize()
+        return [pipeline]
+
+
 @functools.cache
 def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], is_entry: bool = False) -> Any:
     flags = compiler.Flags()
@@ -54,9 +75,8 @@ def _lower(function: Callable[..., Any], parameters: tuple[Any, ...], is_entry: 
     flags.error_model, flags.nrt, flags.fastmath, flags.boundscheck = "numpy", False, False, False
     flags.debuginfo = False
     contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(
-        *contexts, function, parameters, None, flags, {}, _Unoptimised(function.__name__)
-    )
+    library = _Unoptimised(function.__name__)
+    return compiler.compile_extra(*contexts, function, parameters, None, flags, {}, library, _PlainCompiler)
 
 
 def teach_numba(
