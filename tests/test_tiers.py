@@ -119,6 +119,13 @@ def test_short_rows_that_start_in_float32(kind, dtype):
     check(ro.sum, x.reshape(3, -1), 0)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_each_column_keeps_its_place_through_the_wide_vectors(dtype):
+    x = (np.arange(1, 76) * np.arange(1, 21)[:, None]).astype(dtype)
+    check(ro.sum, x, 0, dtype="float32")
+    check(ro.segment_sum, x, np.arange(20) % 2, 2, weights=np.arange(20.0), dtype="float32")
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_last_tiers_bins_at_their_fullest(dtype):
     largest = np.nextafter(np.array(2.0**17, dtype), np.array(0, dtype))

@@ -43,7 +43,10 @@ def sort(keys: Keys) -> Pairs:
         pairs = buffers[done % 2]
         job = jobs.SortJob(source, pairs.address, done * bits, bits, workers, counts.address)
         runner = Runner("grouping.sort_pass", job, workers)
-        runner.run(workers, jobs.COUNT).run(1, jobs.ALLOT).run(workers, jobs.PLACE)
+        if workers == 1:
+            runner.run(1, jobs.WHOLE_PASS)
+        else:
+            runner.run(workers, jobs.COUNT).run(1, jobs.ALLOT).run(workers, jobs.PLACE)
         source = jobs.KeyList(pairs.address, source.size, runner["length"])
     return Pairs(source, pairs)
 

@@ -230,7 +230,7 @@ NO_ADDEND = Addend(Strips(0, NO_AXES, NO_AXES, 0), 0, 0, 0)
 COPY_ROWS, GATHER_ROWS, OVERWRITE_ROWS, COPY_UNNAMED_ROWS = range(4)
 SUM_CHUNKS, JOIN_CHUNKS = range(2)
 FILL_TABLES, MERGE_TABLES, WRITE_TABLE = range(3)
-COUNT, ALLOT, PLACE = range(3)
+COUNT, ALLOT, PLACE, WHOLE_PASS = range(4)
 RANK_KEYS, KEEP_LAST = range(2)
 
 # A partial sum is three arrays of floats this far apart: not a multiple of a page, to spare the cache.

@@ -16,7 +16,8 @@ from roundonce.threads import get_num_threads
 from roundonce.views import View, numpy_address
 
 BYTES_PER_WORKER = 128 * 1024  # less work than this does not pay for waking a thread
-TASKS_PER_WORKER = 8  # enough to even out threads that run at different speeds
+TASKS_PER_WORKER = 4  # enough to even out threads that run at different speeds
+_MOST_KEPT_BYTES = 4 * 2**20
 
 
 def workers_for(work_bytes: int) -> int:
@@ -48,11 +49,20 @@ class _Scratch(threading.local):
     """
 
     workers = 0
+    spare: tuple[Any, int] | None = None
 
     def reserve(self, workers: int) -> tuple[Any, int]:
         if workers > self.workers:
             self.memory, self.workers = _aligned_bytes(workers * SCRATCH_BYTES), workers
         return self.memory
+
+    def borrow(self, count: int) -> tuple[Any, int]:
+        """Take the memory that the last replay left, if it is enough, as new pages are slow to come."""
+        spare = self.spare
+        if spare is None or spare[0].size < count + CACHE_LINE:
+            return _aligned_bytes(count)
+        self.spare = None
+        return spare
 
 
 _scratch = _Scratch()
@@ -66,8 +76,8 @@ def _worker() -> Any:
 class Runner:
     """A job, packed for its kernel."""
 
-    def __init__(self, name: str, job: Any, workers: int) -> None:
-        self._kernel = kernel(name)
+    def __init__(self, name: str, job: Any, workers: int, *variant: DType) -> None:
+        self._kernel = kernel(name, *variant)
         self._fields: tuple[str, ...] = job._fields
         self._words = pack(job)
         self._workers = workers
@@ -97,9 +107,9 @@ def replay(program: recording.Program, addresses: list[int]) -> bool:
     """Run a program on a result and operands. Stop with False where its plan does not fit the data."""
     template, relocations, steps, working_bytes, most_workers = program
     words, scratch, worker = template[:], _scratch.reserve(most_workers), _worker()
-    working = _aligned_bytes(working_bytes) if working_bytes else scratch
+    working = _scratch.borrow(working_bytes) if working_bytes else None
     start = words.buffer_info()[0]
-    bases = [start, scratch[1], working[1], *addresses]
+    bases = [start, scratch[1], working[1] if working else 0, *addresses]
     for place, base, offset in relocations:
         words[place] = bases[base] + offset
     for launch, workers, guards in steps:
@@ -107,4 +117,6 @@ def replay(program: recording.Program, addresses: list[int]) -> bool:
         for place, expected in guards:
             if words[place] != expected:
                 return False
+    if working and working_bytes <= _MOST_KEPT_BYTES:
+        _scratch.spare = working
     return True

@@ -23,10 +23,13 @@ def table(axes: Sequence[Axis], array: int = 0) -> Axes:
     return words
 
 
+def moved_types(source: DType, target: DType) -> tuple[DType, DType]:
+    """Without a change of type only the size matters, and no bit may change."""
+    return (INT_OF_SIZE[source.size],) * 2 if source is target else (source, target)
+
+
 def mover(source: DType, target: DType) -> int:
-    if source is target:
-        source = target = INT_OF_SIZE[source.size]
-    return kernel("strips.mover", source, target)
+    return kernel("strips.mover", *moved_types(source, target))
 
 
 def flat(view: View, mover: int) -> Flat:
@@ -50,10 +53,12 @@ class Columns(NamedTuple):
     def strips(self, view: View, array: int, rows: Axes) -> Strips:
         return Strips(view.address, table(self.planes, array), rows, self.strip[1 + array])
 
-    def grid(self, widest: int, rows: int, workers: int) -> Grid:
+    def grid(self, widest: int, rows: int, workers: int, least_rows: int = 1) -> Grid:
+        """A chunk gets fewer than `least_rows` only to keep every worker busy."""
         width, *steps = self.strip
         tile = _SCATTERED_TILE if max(map(abs, steps)) > CACHE_LINE else widest
         tiles = -(-width // tile)
         columns = tiles * size_of(self.planes)
-        chunks = min(rows, -(-tasks_for(workers) // columns))
+        fewest, most = -(-workers // columns), -(-tasks_for(workers) // columns)
+        chunks = min(rows, most, fewest * max(1, rows // (least_rows * fewest)))
         return Grid(width, tile, tiles, chunks, columns * chunks)

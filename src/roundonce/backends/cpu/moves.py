@@ -5,12 +5,7 @@ import math
 from roundonce.backends.axes import axes_of, copy_axes, shared_axes, size_of
 from roundonce.backends.cpu import jobs
 from roundonce.backends.cpu.launch import Runner, workers_for
-from roundonce.backends.cpu.layout import (
-    Columns,
-    key_list,
-    mover,
-    table,
-)
+from roundonce.backends.cpu.layout import Columns, key_list, moved_types, mover, table
 from roundonce.backends.host import host_array
 from roundonce.dtypes import FLOAT64
 from roundonce.plans import Convert, Gather, Keys
@@ -84,7 +79,14 @@ def _move_by_key(out: View, source: View, row_rank: int, keys: jobs.KeyList, row
         keys,
         streams(out) and phase != jobs.OVERWRITE_ROWS,
     )
-    Runner("moves.move_rows", job, workers).run(grid.tasks, phase)
+    if (
+        phase == jobs.OVERWRITE_ROWS
+        and elements == moved_rows
+        and job.target.rows[0] == job.source.rows[0] == 1
+    ):
+        Runner("points.overwriter", job, 1, *moved_types(source.dtype, out.dtype)).run(1)
+    else:
+        Runner("moves.move_rows", job, workers).run(grid.tasks, phase)
 
 
 def gather(plan: Gather) -> None:

@@ -5,9 +5,11 @@ from roundonce.backends.cpu import jobs, summing
 from roundonce.backends.cpu.launch import workers_for
 from roundonce.backends.cpu.layout import Columns, table
 from roundonce.backends.cpu.moves import fill, streams
+from roundonce.dtypes import FLOAT32
 from roundonce.plans import Reduce
 
-_FOLDED_BLOCK = 65536  # elements
+# Elements in one float64 sum. The more bits they have, the sooner such a sum rounds and must be redone.
+_FOLDED_BLOCK, _FOLDED_FLOAT32_BLOCK = 65536, 16384
 
 
 def reduce(plan: Reduce) -> None:
@@ -22,7 +24,8 @@ def reduce(plan: Reduce) -> None:
         run, step = summed.pop()
         summed.append((-(-run // jobs.STRIP), jobs.STRIP * step))
         strip = (1, step, 0)
-        block, adder = min(jobs.BLOCK, _FOLDED_BLOCK // min(run, jobs.STRIP)), "strips_adder"
+        elements = _FOLDED_FLOAT32_BLOCK if source.dtype is FLOAT32 else _FOLDED_BLOCK
+        block, adder = min(jobs.BLOCK, elements // min(run, jobs.STRIP)), "strips_adder"
     columns = Columns([], strip)
     terms = merge([axis[:2] for axis in kept] + summed)
     workers = workers_for(source.size * source.dtype.size + out.size * out.dtype.size)
@@ -36,7 +39,7 @@ def reduce(plan: Reduce) -> None:
         out=columns.strips(out, 1, table(kept, 1)),
         storer=summing.storer(out.dtype),
         streams=streams(out),
-        grid=columns.grid(jobs.LANES, size_of(terms), workers),
+        grid=summing.grid(columns, size_of(terms), workers),
         terms=size_of(terms),
         pairs=jobs.NO_KEYS,
         row_terms=size_of(summed),

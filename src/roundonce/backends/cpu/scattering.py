@@ -4,13 +4,7 @@ from roundonce.backends.axes import axes_of, shared_axes
 from roundonce.backends.cpu import jobs, summing
 from roundonce.backends.cpu.indices import sort
 from roundonce.backends.cpu.launch import Runner, tasks_for, workers_for, working_array
-from roundonce.backends.cpu.layout import (
-    Columns,
-    flat,
-    key_list,
-    mover,
-    table,
-)
+from roundonce.backends.cpu.layout import Columns, flat, key_list, mover, table
 from roundonce.backends.cpu.moves import convert, copy_unnamed_rows, fill, overwrite, streams
 from roundonce.backends.steps import write_base
 from roundonce.dtypes import BOOL, FLOAT64, INT64
@@ -85,7 +79,7 @@ def _sum_sorted(plan: Scatter) -> None:
         out=strips[1],
         storer=summing.storer(out.dtype),
         streams=streams(out) and not is_in_place,
-        grid=columns.grid(jobs.LANES, pairs.entries.length, workers),
+        grid=summing.grid(columns, pairs.entries.length, workers),
         terms=pairs.entries.length,
         pairs=pairs.entries,
         row_terms=0,

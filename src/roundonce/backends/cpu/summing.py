@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from roundonce.backends.cpu import jobs
 from roundonce.backends.cpu.launch import Runner, working_array
-from roundonce.backends.cpu.layout import mover
+from roundonce.backends.cpu.layout import Columns, mover
 from roundonce.backends.cpu.loader import kernel
 from roundonce.backends.host import host_array
 from roundonce.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
@@ -75,6 +75,11 @@ def rounding(result: DType, factors: Sequence[DType], base: DType | None = None)
 def tries_float64(terms: DType, result: DType) -> bool:
     # Sums of float64 values nearly always round.
     return not result.is_float or (terms is not FLOAT64 and reports_rounding())
+
+
+def grid(columns: Columns, terms: int, workers: int) -> jobs.Grid:
+    """A chunk may leave pieces of long rows as wide as itself, and needs many terms to repay them."""
+    return columns.grid(jobs.LANES, terms, workers, min(columns.strip[0], jobs.BLOCK))
 
 
 def run_sums(job: jobs.SumJob, workers: int, before_writing: Callable[[], None] = lambda: None) -> None:

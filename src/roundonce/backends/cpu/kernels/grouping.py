@@ -1,6 +1,6 @@
 """Bringing equal keys together, with a stable radix sort."""
 
-from roundonce.backends.cpu.jobs import ALLOT, CACHE_LINE, COUNT, KEEP_LAST, RunsJob, SortJob
+from roundonce.backends.cpu.jobs import ALLOT, CACHE_LINE, COUNT, KEEP_LAST, WHOLE_PASS, RunsJob, SortJob
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import ints, prefetch
 from roundonce.backends.cpu.kernels.records import report
@@ -34,21 +34,24 @@ def _sort_chunk(job: SortJob, phase: int, task: int, size: int) -> None:
             set_key(pairs, size, 2 * place + 1, i if spacing == 1 else get_key(source, size, 2 * i + 1))
 
 
-def sort_pass(job: SortJob, phase: int, task: int, scratch: int) -> None:
-    digits = 1 << job.bits
-    if phase == ALLOT:
-        counts, start = ints(job.counts), 0
-        for digit in range(digits):
-            for chunk in range(job.chunks):
-                slot = chunk * digits + digit
-                counts[slot], start = start, start + counts[slot]
-        report(job, "length", start)
-        return
+@helper
+def _allot(job: SortJob) -> None:
+    counts, digits, start = ints(job.counts), 1 << job.bits, 0
+    for digit in range(digits):
+        for chunk in range(job.chunks):
+            slot = chunk * digits + digit
+            counts[slot], start = start, start + counts[slot]
+    report(job, "length", start)
 
-    if job.source.size == 4:
-        _sort_chunk(job, phase, task, 4)
-    else:
-        _sort_chunk(job, phase, task, 8)
+
+def sort_pass(job: SortJob, phase: int, task: int, scratch: int) -> None:
+    for step in range(COUNT, WHOLE_PASS) if phase == WHOLE_PASS else range(phase, phase + 1):
+        if step == ALLOT:
+            _allot(job)
+        elif job.source.size == 4:
+            _sort_chunk(job, step, task, 4)
+        else:
+            _sort_chunk(job, step, task, 8)
 
 
 def walk_runs(job: RunsJob, phase: int, task: int, scratch: int) -> None:

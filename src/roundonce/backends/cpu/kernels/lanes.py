@@ -106,6 +106,15 @@ def join(scalars: list[Lanes]) -> Lanes:
     return Lanes(vector)
 
 
+def concatenate(parts: list[Lanes]) -> Lanes:
+    """Put a power of two of equal vectors end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    mask = ir.Constant(ir.VectorType(I32, 2 * first.count), list(range(2 * first.count)))
+    return Lanes(builder().shuffle_vector(first.value, second.value, mask))
+
+
 def where(condition: Lanes, if_true: Operand, if_false: Lanes) -> Lanes:
     return Lanes(builder().select(condition.value, if_false.like(if_true).value, if_false.value))
 

@@ -16,6 +16,8 @@ from roundonce.backends.cpu.kernels.lanes import (
     traced,
 )
 
+_SECOND_LEVEL = 2  # as a prefetch's locality
+
 
 @traced
 def ints(address: Lanes) -> Lanes:
@@ -53,8 +55,11 @@ def call(kernel: Lanes, *arguments: Lanes) -> None:
 
 @traced
 def prefetch(address: Lanes) -> None:
-    """Start fetching a cache line. Any address will do: this never faults."""
-    llvm_call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), I32(0), I32(3), I32(1))
+    """Start fetching a cache line. Any address will do: this never faults.
+
+    It goes to the second-level cache, which can have far more lines on their way than the first.
+    """
+    llvm_call("llvm.prefetch.p0", ir.VoidType(), pointer(address, I8), I32(0), I32(_SECOND_LEVEL), I32(1))
 
 
 def prefetch_bytes(address: Lanes, count: int) -> None:
@@ -109,6 +114,19 @@ def from_bits(bits: Lanes) -> Lanes:
 @traced
 def fused_multiply_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     return Lanes(llvm_call("llvm.fma.f64", F64, a.value, b.value, c.value))
+
+
+def multiply_add(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """Fused if the processor can do that, and otherwise not."""
+    name = f"llvm.fmuladd.{'' if a.count == 1 else f'v{a.count}'}{a.element.intrinsic_name}"
+    return Lanes(llvm_call(name, a.value.type, a.value, a.like(b).value, c.value))
+
+
+def hidden_one() -> Lanes:
+    """Return a 1.0 that LLVM cannot see through."""
+    with builder().goto_entry_block():
+        bits = builder().asm(ir.FunctionType(I64, [I64]), "", "=r,0", [I64(1023 << 52)], side_effect=False)
+    return Lanes(bits).to("bitcast", F64)
 
 
 @traced

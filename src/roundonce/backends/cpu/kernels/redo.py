@@ -81,7 +81,7 @@ def _redo(job: SumJob, batch: Batch, row: int, column: int, lanes: int) -> None:
     for first in range(batch.bounds[row], batch.bounds[row + 1], BLOCK):
         stop = min(first + BLOCK, batch.bounds[row + 1])
         list_terms(job, batch, first, stop)
-        uses_bins = job.rounding.fits_bins != 0 and (stop - first) * max(job.run, 1) > 2 * BINS
+        uses_bins = job.rounding.fits_bins != 0 and (stop - first) * max(job.run, 1) > BINS
         for term in range(stop - first):
             count = batch.extras[term] if job.run else lanes
             offset = column * job.source.strips.step

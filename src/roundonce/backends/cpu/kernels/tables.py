@@ -18,7 +18,7 @@ from roundonce.backends.cpu.kernels.walking import (
 
 # Marks a cell that no key names. As a float it is -0, which any term plus 0 replaces; integers count from it.
 _UNTOUCHED = -(2**63)
-_AHEAD = 32
+_AHEAD = 128
 
 
 class Buffers(Scratch):

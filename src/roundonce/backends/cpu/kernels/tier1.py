@@ -6,57 +6,99 @@ more, which are only prefetched.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.formats import element_type, to_term
-from roundonce.backends.cpu.kernels.lanes import F64, I64, Lanes, constant, load, store, traced
-from roundonce.backends.cpu.kernels.machine import address_of, prefetch_bytes
+from roundonce.backends.cpu.kernels.lanes import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Lanes,
+    concatenate,
+    constant,
+    load,
+    store,
+    traced,
+)
+from roundonce.backends.cpu.kernels.machine import address_of, hidden_one, multiply_add, prefetch_bytes
 from roundonce.backends.cpu.kernels.records import Ints
-from roundonce.dtypes import DType
+from roundonce.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType
 
 WIDE, NARROW = 32, 8  # lanes
-AHEAD = 24
+AHEAD = 32
+_LONG_TERMS_AHEAD = 16
 _SIDE_BY_SIDE = 8  # terms
+_AHEAD_BYTES = 6144  # within a strip
 _SHORT_TERM = 256  # bytes; such terms are soon used up, so are fetched from further ahead
 
 
-def _lane_type(accumulator: DType) -> Any:
-    return element_type(accumulator) if accumulator.is_float else I64
+class _Terms(NamedTuple):
+    """How one type's elements are added to vectors of sums."""
 
+    source: DType
+    accumulator: DType
 
-def _reader(source: DType, accumulator: DType) -> Callable[..., Lanes]:
-    def read(address: Lanes, count: int, step: Lanes | None = None) -> Lanes:
-        return to_term(load(address, element_type(source), count, step), source, accumulator)
+    @property
+    def element(self) -> Any:
+        return element_type(self.accumulator) if self.accumulator.is_float else I64
 
-    return read
+    def _are_paired(self, count: int) -> bool:
+        """A 32-bit word holds two bfloat16 values. It is quickest to part them with a shift and a mask."""
+        return self.source is BFLOAT16 and self.accumulator is FLOAT64 and count == WIDE
+
+    def read(self, address: Lanes, count: int, step: Lanes | None = None) -> Lanes:
+        """The lanes may be out of order, until `in_order`."""
+        if count == WIDE and self.source is FLOAT16 and self.accumulator is FLOAT64:
+            # Read whole, the vector would have to be cut up again between its two conversions.
+            return concatenate([self.read(address + 2 * lane, NARROW) for lane in range(0, WIDE, NARROW)])
+        if not self._are_paired(count):
+            return to_term(load(address, element_type(self.source), count, step), *self)
+        words = [load(address + 4 * NARROW * half, I32, NARROW) for half in range(2)]
+        parts = [part for word in words for part in (word << 16, word & -(1 << 16))]
+        return concatenate([part.to("bitcast", F32).to("fpext", F64) for part in parts])
+
+    def in_order(self, sums: Lanes) -> Lanes:
+        if not self._are_paired(sums.count):
+            return sums
+        return sums.pick([i // 16 * 16 + i % 2 * NARROW + i % 16 // 2 for i in range(WIDE)])
+
+    def add(self, sums: Lanes, values: Lanes, weight: Lanes | None = None) -> Lanes:
+        if self.accumulator is not FLOAT64:
+            return sums + values
+        # On AMD's cores an addition would queue behind the conversions, while the multipliers stand idle.
+        return multiply_add(values, weight or hidden_one(), sums)
 
 
 def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bool, is_weighted: bool) -> Any:
     """Build a helper that adds some terms to as many whole vectors of columns as fit."""
-    element, read = _lane_type(accumulator), _reader(source, accumulator)
+    kind = _Terms(source, accumulator)
     size, sum_size = source.size, accumulator.size if accumulator.is_float else 8
-    zeros = traced(lambda: constant(0, element, lanes))
-    resume = traced(lambda sums: load(sums, element, lanes))
-    save = traced(lambda sums, totals: store(sums, totals))
+    zeros = traced(lambda: constant(0, kind.element, lanes))
+    save = traced(lambda sums, totals: store(sums, kind.in_order(totals)))
+    add_to = traced(lambda sums, totals: store(sums, kind.in_order(totals) + load(sums, kind.element, lanes)))
     fetch = traced(lambda address: prefetch_bytes(address, lanes * size))
 
     @traced
     def plus(totals: Lanes, address: Lanes, step: Lanes, weight: Lanes) -> Lanes:
-        values = read(address, lanes, None if is_gapless else step)
-        return totals + (values * load(weight, F64, 1) if is_weighted else values)
+        values = kind.read(address, lanes, None if is_gapless else step)
+        return kind.add(totals, values, load(weight, F64, 1) if is_weighted else None)
 
     @helper
     def add_columns(
         sums: int, terms: Ints, weights: Ints, count: int, column: int, width: int, step: int, is_first: bool
     ) -> int:
-        upcoming = terms + (AHEAD if width * size <= _SHORT_TERM else _SIDE_BY_SIDE)
+        upcoming = terms + (AHEAD if width * size <= _SHORT_TERM else _LONG_TERMS_AHEAD)
         while column + lanes <= width:
-            totals = zeros() if is_first else resume(sums + column * sum_size)
+            totals = zeros()
             for term in range(count):
                 fetch(upcoming[term] + column * step)
                 totals = plus(totals, terms[term] + column * step, step, weights + term)
-            save(sums + column * sum_size, totals)
+            if is_first:
+                save(sums + column * sum_size, totals)
+            else:
+                add_to(sums + column * sum_size, totals)
             column += lanes
         return column
 
@@ -98,14 +140,14 @@ def weighted_rows_adder(source: DType, accumulator: DType) -> Callable[..., None
 
 def strips_adder(source: DType, accumulator: DType) -> Callable[..., None]:
     """Each row has one sum, of all the elements of its terms."""
-    size, element, read = source.size, _lane_type(accumulator), _reader(source, accumulator)
+    size, kind = source.size, _Terms(source, accumulator)
     wide_zeros, narrow_zeros, zero = (
-        traced(lambda lanes=lanes: constant(0, element, lanes)) for lanes in (WIDE, NARROW, 1)
+        traced(lambda lanes=lanes: constant(0, kind.element, lanes)) for lanes in (WIDE, NARROW, 1)
     )
-    plus = traced(lambda totals, address: totals + read(address, totals.count))
-    plus_spaced = traced(lambda totals, address, step: totals + read(address, NARROW, step))
+    plus = traced(lambda totals, address: kind.add(totals, kind.read(address, totals.count)))
+    plus_spaced = traced(lambda totals, address, step: kind.add(totals, kind.read(address, NARROW, step)))
     save = traced(lambda to, wide, narrow, single: store(to, wide.total() + narrow.total() + single))
-    fetch = traced(lambda address: prefetch_bytes(address + 2048, WIDE * size))
+    fetch = traced(lambda address: prefetch_bytes(address + _AHEAD_BYTES, WIDE * size))
 
     def add_strips(
         sums: Ints, terms: Ints, lengths: Ints, starts: Ints, rows: int, width: int, step: int, resumes: int
