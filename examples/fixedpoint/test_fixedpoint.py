@@ -1,0 +1,3 @@
+from roundonce.testing import backend_suite
+
+TestFixedPoint = backend_suite("fixedpoint")
