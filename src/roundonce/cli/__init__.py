@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from roundonce.cli.audit_command import audit
 from roundonce.cli.bench_command import bench
 from roundonce.cli.failure import fail
 from roundonce.cli.ops_command import ops
@@ -43,3 +44,4 @@ def demo(
 
 app.command()(bench)
 app.command()(ops)
+app.command()(audit)

@@ -1,0 +1,1 @@
+"""`roundonce audit`: how far a framework's own kernels are from the exact answer."""
