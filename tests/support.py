@@ -1,5 +1,7 @@
 """Data, layouts and comparisons that the tests share."""
 
+# ruff: noqa: F401  (the tests import the package's generators from here)
+
 import contextlib
 import os
 import subprocess
@@ -12,7 +14,19 @@ import numpy as np
 
 import roundonce as ro
 from roundonce.testing import assert_exact
-from roundonce.testing._arrays import to_numpy, to_torch  # noqa: F401
+from roundonce.testing._arrays import to_numpy, to_torch
+from roundonce.testing._data import (
+    FLOATS,
+    INDEX_TYPES,
+    INTEGERS,
+    KINDS,
+    LAYOUTS,
+    TYPES,
+    bits,
+    lay_out,
+    make_data,
+    random_bits,
+)
 
 
 def from_bits(values, dtype):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import TYPES, assert_same_bits, make_data, reference
+import torch
+from support import TYPES, assert_same_bits, make_data, reference, to_torch
 from test_repeats import warm
 from typer.testing import CliRunner
 
@@ -112,6 +113,39 @@ def test_the_blocklist(monkeypatch):
     monkeypatch.setenv("ROUNDONCE_BLOCKLIST", "sum,embeding")
     with pytest.raises(ValueError, match=r"ROUNDONCE_BLOCKLIST: 'embeding' .* nearest is 'embedding'"):
         ro.sum(np.ones(3))
+
+
+def backward_of_tile(framework, dtype):
+    """Run the forward pass now, and return a function that runs the backward pass."""
+    x = np.ones(2, dtype)
+    if framework == "jax":
+        jax = pytest.importorskip("jax")
+        y, pull_back = jax.vjp(lambda x: ro.tile(x, 3), jax.numpy.asarray(x))
+        return lambda: np.asarray(pull_back(y)[0]).tolist()
+    if framework == "torch":
+        x = to_torch(x).requires_grad_()
+        y = ro.tile(x, 3)
+        return lambda: torch.autograd.grad(y, x, y.detach())[0].tolist()
+    paddle = pytest.importorskip("paddle")
+    x = paddle.to_tensor(x, stop_gradient=False)
+    y = ro.tile(x, 3)
+    return lambda: paddle.grad(y, x, y.detach())[0].tolist()
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle", "jax"])
+def test_a_backward_pass_obeys_its_forward_calls_profile_and_the_blocklist(framework, monkeypatch):
+    with ro.use(profile="kl2", fallback="error"):
+        taken, refused, blocked = (backward_of_tile(framework, f"float{bits}") for bits in (32, 16, 32))
+    with ro.use(profile="kl2"):
+        warned = backward_of_tile(framework, "float16")
+    assert taken() == [3, 3]
+    with pytest.raises(Exception, match="kl2 profile does not take tile_grad of float16"):
+        refused()
+    with pytest.warns(ro.FallbackWarning, match="kl2 profile does not take tile_grad of float16"):
+        assert warned() == [3, 3]
+    monkeypatch.setenv("ROUNDONCE_BLOCKLIST", "tile_grad")
+    with pytest.raises(Exception, match="ROUNDONCE_BLOCKLIST bars tile_grad of float32"):
+        blocked()
 
 
 def test_settings_with_a_profile_are_a_value():

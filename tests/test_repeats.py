@@ -87,14 +87,11 @@ def test_equal_arguments_of_another_type_are_another_call():
 def test_tensors_are_still_checked():
     warm(ro.sum, torch.ones(1))
     assert ro.sum(torch.ones(1)._neg_view()).item() == -1
+    assert ro.sum(torch.ones(1, requires_grad=True)).requires_grad
+    assert ro.sum(torch.ones(1, device="meta")).is_meta
     freed = torch.ones(1)
     freed.untyped_storage().resize_(0)
-    for tensor in (
-        freed,
-        torch.ones(1, requires_grad=True),
-        torch.ones(1, device="meta"),
-        torch.ones(1).to_sparse(),
-    ):
+    for tensor in (freed, torch.ones(1).to_sparse()):
         with pytest.raises(TypeError):
             ro.sum(tensor)
 

@@ -19,8 +19,8 @@ from roundonce.testing._maker import Maker, OneTypeMaker
 from roundonce.testing._paddle_cases import paddle_cases
 from roundonce.testing._trial import Trial, exact_result, takes_out
 
-_MOST_ELEMENTS = 5000
-_NOT_IN_PADDLE = ("index_add", "scatter_add", "segment_sum", "segment_mean")
+MOST_ELEMENTS = 5000
+NOT_IN_PADDLE = ("index_add", "scatter_add", "segment_sum", "segment_mean")
 
 
 def _check_errors(trial: Trial, form: Form, dtype: str) -> None:
@@ -83,7 +83,7 @@ def build(
                     # Half keep to one type, which is all that some back ends take.
                     maker = Maker if lap % 2 else OneTypeMaker
                     entropy = [seed, zlib.crc32(f"{operator} {dtype}".encode()), number]
-                    case = DRAWN[operator](maker(entropy, dtype, KINDS[kind], _MOST_ELEMENTS))
+                    case = DRAWN[operator](maker(entropy, dtype, KINDS[kind], MOST_ELEMENTS))
                     trial.check(case, f"example {number} of seed {seed}, on {KINDS[kind]!r} data")
 
         @each_of(claims)
@@ -95,7 +95,7 @@ def build(
                             x = column.array(BY_NAME[dtype], width)
                             trial.check(form.case(x, form.ids_for(x)), f"on {column.name}: {column.values}")
 
-        @each_of([claim for claim in claims if claim[0] not in _NOT_IN_PADDLE])
+        @each_of([claim for claim in claims if claim[0] not in NOT_IN_PADDLE])
         def test_paddles_cases(self, operator: str, dtype: str) -> None:
             with trying(operator, dtype) as trial:
                 for case in paddle_cases(operator, dtype):
