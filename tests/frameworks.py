@@ -115,3 +115,16 @@ class Call:
             return tuple(filter(is_float, self(*[changed.get(*each) for each in enumerate(arrays)])))
 
         return function
+
+    def there_and_back(self, framework):
+        """Return a function that gives the results, and then the gradients with those as their own."""
+        places = [place for place, each in enumerate(self.arrays) if is_float(each)]
+
+        def function(*arrays):
+            results = self(*arrays)
+            grads, tracked = list(filter(is_float, results)), [arrays[each] for each in places]
+            return *results, *(
+                framework.pull_back(self.of(places, arrays), tracked, grads) if places and grads else ()
+            )
+
+        return function

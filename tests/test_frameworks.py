@@ -161,16 +161,7 @@ def test_batches_of_results_and_gradients(operator, framework, data):
         ]
         for _ in range(max(size, 1))
     ]
-    places = [place for place, each in enumerate(call.arrays) if is_float(each)]
-
-    def both(*arrays):
-        results = call(*arrays)
-        grads = list(filter(is_float, results))
-        if not (places and grads):
-            return results
-        return *results, *framework.pull_back(
-            call.of(places, arrays), [arrays[each] for each in places], grads
-        )
+    both = call.there_and_back(framework)
 
     def stack(arrays, axis=0):
         return np.stack(arrays, axis).take(range(size), axis)

@@ -16,7 +16,8 @@ from roundonce import registry
 from roundonce.arguments import Shape
 from roundonce.autograd.batches import Batch
 from roundonce.autograd.jax_running import Call, run_compiled, run_now
-from roundonce.autograd.operation import Kind, Operation, is_float
+from roundonce.autograd.kinds import Kind
+from roundonce.autograd.operation import Operation, is_float
 from roundonce.autograd.reading import Reading
 from roundonce.autograd.rules.dense import stretched
 from roundonce.autograd.rules.embedding import EmbeddingSparseGrad
@@ -152,7 +153,7 @@ def call(operator: str, args: Any, keywords: dict[str, Any]) -> Any:
     if keywords.get("out") is not None:
         raise TypeError("out cannot be used with JAX, whose arrays never change")
     reading = Reading(frontend_named("jax"), operator, args, keywords)
-    operation = reading.operation(np.asarray, _narrowed(INT64.name), _narrowed(FLOAT64.name))
+    operation = reading.operation(_narrowed(INT64.name), _narrowed(FLOAT64.name))
     for name in operation.names(Kind.TYPE):
         if _narrowed(dtype := vars(operation)[name]) != dtype:
             raise TypeError(f"{name} is {dtype}, which JAX has only with jax_enable_x64 switched on")

@@ -1,15 +1,14 @@
 """One call of an operator, as a record of its arguments that knows the operator's rules."""
 
 import dataclasses
-import enum
 import functools
 import inspect
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
-from roundonce.arguments import Shape
+from roundonce.autograd.kinds import ARRAY_KINDS, Kind
 from roundonce.dtypes import BY_NAME
 from roundonce.frontends.blank import Blank, blank_like
 from roundonce.ops.call import Array, ChecksPassed
@@ -18,41 +17,6 @@ if typing.TYPE_CHECKING:
     from roundonce.autograd.batches import Batch
 
 WHOLE_AXIS = slice(None)
-
-
-class Kind(enum.Enum):
-    """What an argument is, which decides how it is read and how a framework carries it."""
-
-    DATA = enum.auto()
-    WEIGHTS = enum.auto()  # data too, but floats or None
-    INDEX = enum.auto()
-    INDICES = enum.auto()  # a tuple of arrays, with None for a whole axis
-    AXIS = enum.auto()
-    AXES = enum.auto()
-    COUNT = enum.auto()
-    EXTENTS = enum.auto()
-    FLAG = enum.auto()
-    PADDING = enum.auto()
-    TYPE = enum.auto()
-    TEXT = enum.auto()
-    NAMES = enum.auto()
-
-
-ARRAY_KINDS = (Kind.DATA, Kind.WEIGHTS, Kind.INDEX, Kind.INDICES)
-
-Data: TypeAlias = Annotated[Array, Kind.DATA]
-Weights: TypeAlias = Annotated[Array, Kind.WEIGHTS]
-Index: TypeAlias = Annotated[Array, Kind.INDEX]
-Indices: TypeAlias = Annotated[tuple[Array, ...], Kind.INDICES]
-Axis: TypeAlias = Annotated[int, Kind.AXIS]
-Axes: TypeAlias = Annotated[Shape, Kind.AXES]
-Count: TypeAlias = Annotated[int, Kind.COUNT]
-Extents: TypeAlias = Annotated[Shape, Kind.EXTENTS]
-Flag: TypeAlias = Annotated[bool, Kind.FLAG]
-Padding: TypeAlias = Annotated[int | None, Kind.PADDING]
-Type: TypeAlias = Annotated[str, Kind.TYPE]
-Text: TypeAlias = Annotated[str, Kind.TEXT]
-Names: TypeAlias = Annotated[tuple[str, ...], Kind.NAMES]
 
 Gradients: TypeAlias = Mapping[str, Array]  # by the name of the argument
 

@@ -66,5 +66,4 @@ def call(operator: str, args: Any, keywords: dict[str, Any]) -> Any:
         raise TypeError(
             "out cannot be used while gradients are being recorded; leave it out, or use no_grad()"
         )
-    operation = reading.operation(lambda array: frontend.from_numpy(array, reading.device))
-    return _Paddle(reading.device).apply(operation)
+    return _Paddle(reading.device).apply(reading.operation())

@@ -1,12 +1,12 @@
 """Operations under PyTorch's autograd and torch.func's transforms."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from roundonce import registry
 from roundonce.arguments import Shape
@@ -29,9 +29,10 @@ from roundonce.frontends.blank import Blank
 @dataclass(frozen=True)
 class _PyTorch:
     device: torch.device
+    in_dispatcher: bool = False  # where an autograd.Function cannot be called
 
     def apply(self, operation: Operation) -> Any:
-        if frontend.is_transformed():
+        if frontend.is_transformed() and not self.in_dispatcher:
             call = _Call(operation.blank(), registry.current_settings())
             outputs = _Transformed.apply(call, *operation.arrays())  # type: ignore[no-untyped-call]
         else:
@@ -60,17 +61,22 @@ class _Call:
     settings: registry.Settings
 
 
-def _save(ctx: Any, operation: Operation, settings: registry.Settings, wanted: Collection[str]) -> None:
+def _save(ctx: Any, operation: Operation, settings: registry.Settings) -> None:
+    wanted = [name for name, array in operation.named_arrays() if array.requires_grad]
     ctx.call, ctx.wanted = _Call(operation.blank(), settings), wanted
+    ctx.on = _PyTorch(operation.arrays()[0].device)
     ctx.save_for_backward(*operation.needed_for(wanted))
+    ctx.set_materialize_grads(False)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _gradients(ctx: Any, grads: Sequence[torch.Tensor]) -> Gradients:
+def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> Gradients:
     operation = ctx.call.operation.restored(ctx.saved_tensors)
     given = from_outputs(operation, grads) if operation.result_count > 1 else grads
+    if all(grad is None for grad in given):
+        return {}
     with registry.applying(ctx.call.settings):
-        gradients = operation.gradients(_PyTorch(grads[0].device), ctx.wanted, *given)
+        gradients = operation.gradients(ctx.on, ctx.wanted, *given)
     return {name: _as_tensor(gradients[name], vars(operation)[name].shape) for name in ctx.wanted}
 
 
@@ -81,12 +87,9 @@ def _as_tensor(gradient: Any, shape: Shape) -> Any:
     return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=False)
 
 
-def _vmap(
-    call: _Call, size: int, arrays: Sequence[torch.Tensor], axes: Sequence[int | None]
-) -> tuple[Any, Any]:
-    operation = call.operation.with_arrays(arrays)
-    with registry.applying(call.settings):
-        results = Batch(_PyTorch(arrays[0].device), size).apply(operation, axes)
+def _vmap(batch: Batch, operation: Operation, settings: registry.Settings, axes: Sequence[int | None]) -> Any:
+    with registry.applying(settings):
+        results = batch.apply(operation, axes)
     if operation.result_count == 1:
         return results[0], 0
     return to_outputs(operation, results), tuple([None if each is None else 0 for each in results])
@@ -104,9 +107,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         call, *arrays = inputs
-        operation = call.operation.with_arrays(arrays)
-        wanted = [name for name, array in operation.named_arrays() if array.requires_grad]
-        _save(ctx, operation, call.settings, wanted)
+        _save(ctx, call.operation.with_arrays(arrays), call.settings)
         ctx.save_for_forward(*arrays)
 
     @staticmethod
@@ -115,35 +116,27 @@ class _Transformed(torch.autograd.Function):
         return None, *[gradients.get(name) for name, _ in ctx.call.operation.named_arrays()]
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
+    def jvp(ctx: Any, of_call: None, *tangents: torch.Tensor | None) -> Any:
         operation = ctx.call.operation.with_arrays(ctx.saved_tensors)
         pairs = zip(operation.named_arrays(), tangents, strict=True)
-        given = {
-            name: tangent
-            for (name, array), tangent in pairs
-            if tangent is not None and array.is_floating_point()
-        }
+        given = {name: tangent for (name, _), tangent in pairs if tangent is not None}
         if not operation.has_float_result():
             return None if operation.result_count == 1 else (None,) * operation.result_count
         with registry.applying(ctx.call.settings):
-            results = operation.tangent(_PyTorch(ctx.saved_tensors[0].device), given)
+            results = operation.tangent(ctx.on, given)
         return tree_map(
             lambda each: each if each.is_floating_point() else None, to_outputs(operation, results)
         )
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], call: _Call, *arrays: torch.Tensor) -> tuple[Any, Any]:
-        return _vmap(call, info.batch_size, arrays, in_dims[1:])
+    def vmap(info: Any, in_dims: tuple[Any, ...], call: _Call, *arrays: torch.Tensor) -> Any:
+        batch = Batch(_PyTorch(arrays[0].device), info.batch_size)
+        return _vmap(batch, call.operation.with_arrays(arrays), call.settings, in_dims[1:])
 
 
 def _setup_context(rules: type[Operation], ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     operation, settings = from_arguments(rules, inputs)
-    _save(
-        ctx,
-        operation,
-        settings,
-        [name for name in operation.data_names() if vars(operation)[name].requires_grad],
-    )
+    _save(ctx, operation, settings)
 
 
 def _backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
@@ -154,11 +147,12 @@ def _backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
-def _vmap_op(rules: type[Operation], info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+def _vmap_op(rules: type[Operation], info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> Any:
     operation, settings = from_arguments(rules, arguments)
-    pairs = zip(*map(torch.utils._pytree.tree_leaves, (arguments, in_dims)), strict=True)
+    pairs = zip(tree_leaves(arguments), tree_leaves(in_dims), strict=True)
     axes = [axis for value, axis in pairs if isinstance(value, torch.Tensor)]
-    return _vmap(_Call(operation, settings), info.batch_size, operation.arrays(), axes)
+    batch = Batch(_PyTorch(operation.arrays()[0].device, in_dispatcher=True), info.batch_size)
+    return _vmap(batch, operation, settings, axes)
 
 
 for _rules, _op in OPS.items():
@@ -166,9 +160,19 @@ for _rules, _op in OPS.items():
     _op.register_vmap(functools.partial(_vmap_op, _rules))
 
 
+def _without_symbols(value: Any, device: str) -> Any:
+    """Replace numbers that the compiler leaves open: one alone by a tensor, a list's by their values."""
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        dtype = torch.int64 if isinstance(value, torch.SymInt) else torch.float64
+        return torch.ones((), dtype=dtype, device=device) * value  # type: ignore[operator]
+    if not (isinstance(value, list | tuple) and torch.compiler.is_compiling()):
+        return value
+    return tree_map_only(torch.SymInt, int, tree_map_only(torch.SymFloat, float, value))
+
+
 def call(operator: str, args: Any, keywords: dict[str, Any]) -> Any:
-    reading = Reading(frontend, operator, args, keywords)
-    operation = reading.operation(lambda array: frontend.from_numpy(array, reading.device))
+    reading = Reading(frontend, operator, args, keywords, _without_symbols)
+    operation = reading.operation()
     if reading.out is None:
         return _PyTorch(reading.data.device).apply(operation)
     for name, array in [*operation.named_arrays(), ("out", reading.out)]:

@@ -9,12 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from roundonce import registry
 from roundonce.arguments import is_symbolic
-from roundonce.autograd.operation import Kind, Operation
+from roundonce.autograd.kinds import Kind
+from roundonce.autograd.operation import Operation
 from roundonce.autograd.rules import OPERATIONS
 from roundonce.autograd.rules.dense import Cast
+from roundonce.autograd.rules.embedding import EmbeddingSparseGrad
 from roundonce.ops.cast import memory_order
 from roundonce.profiles import Profile
 
@@ -59,17 +62,23 @@ def from_arguments(rules: type[Operation], arguments: Sequence[Any]) -> tuple[Op
     return rules(*values), settings_from_text(settings)
 
 
+def _in_op_order(operation: Operation, results: Sequence[Any]) -> tuple[Any, ...]:
+    """Put floats first, or back again: opcheck adds up an op's results in the type of the first."""
+    return tuple(reversed(results) if isinstance(operation, EmbeddingSparseGrad) else results)
+
+
 def to_outputs(operation: Operation, results: Any) -> Any:
     """An op's results are all tensors, so an empty one stands for None."""
     if operation.result_count == 1:
         return results
-    return tuple([operation.arrays()[0].new_empty(0) if each is None else each for each in results])
+    data = operation.arrays()[0]
+    return _in_op_order(operation, [data.new_empty(0) if each is None else each for each in results])
 
 
 def from_outputs(operation: Operation, outputs: Any) -> Any:
     if operation.result_count == 1:
         return outputs
-    pairs = zip(outputs, operation.results(), strict=True)
+    pairs = zip(_in_op_order(operation, outputs), operation.results(), strict=True)
     return tuple([None if blank is None else output for output, blank in pairs])
 
 
@@ -85,16 +94,16 @@ def _run_into(rules: type[Operation], out: torch.Tensor, *arguments: Any) -> Non
         operation.run(out=out)
 
 
-def check_if_static(operation: Operation) -> None:
+def _check_if_static(operation: Operation) -> None:
     """Checking sizes that the compiler leaves open would fix them. The kernel checks them in any case."""
     extents = [extent for array in operation.arrays() for extent in array.shape]
-    if not any(map(is_symbolic, extents + torch.utils._pytree.tree_leaves(vars(operation)))):
+    if not any(map(is_symbolic, extents + tree_leaves(vars(operation)))):
         operation.check()
 
 
 def _infer(rules: type[Operation], *arguments: Any) -> Any:
     operation, _ = from_arguments(rules, arguments)
-    check_if_static(operation)
+    _check_if_static(operation)
     data = operation.arrays()[0]
     if isinstance(operation, Cast) and not data.is_contiguous() and (order := memory_order(data.stride())):
         return torch.empty_permuted(

@@ -17,5 +17,10 @@ def is_traced(array: Any) -> bool:
     return True
 
 
+def from_numpy(array: Any, device: str) -> Any:
+    """Python's numbers stay as they are, since JAX in 32-bit mode would round them."""
+    return array
+
+
 def view(array: Any, name: str) -> NoReturn:
     raise TypeError(f"{name} is a JAX array, which this call does not take")

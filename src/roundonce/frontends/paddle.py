@@ -25,8 +25,14 @@ def _place(device: str) -> Any:
     return paddle.device._convert_to_place(device)
 
 
+def _lacks_memory(array: Any) -> bool:
+    return not (array._is_initialized() or 0 in array.shape)
+
+
 def device(array: Any) -> str:
-    return "cpu" if array.place.is_cpu_place() else str(array.place).removeprefix("Place(").removesuffix(")")
+    if _lacks_memory(array) or array.place.is_cpu_place():  # the first may have no place to ask for
+        return "cpu"
+    return str(array.place).removeprefix("Place(").removesuffix(")")
 
 
 def is_traced(array: Any) -> bool:
@@ -34,6 +40,8 @@ def is_traced(array: Any) -> bool:
 
 
 def view(array: Any, name: str) -> View:
+    if _lacks_memory(array):
+        raise TypeError(f"{name} has no memory of its own: it was cleared, or never initialised")
     dtype = BY_NAME.get(type_name(array))
     if dtype is None:
         raise unsupported_type(name, array.dtype)
@@ -46,8 +54,6 @@ def view(array: Any, name: str) -> View:
     shape = tuple(array.shape)
     if 0 in shape:
         return View(0, shape, dense_strides(shape, dtype.size), dtype, array)
-    if not array._is_initialized():
-        raise TypeError(f"{name} has no memory of its own: it was cleared, or never initialised")
     result = View(array.data_ptr(), shape, tuple([step * dtype.size for step in array.strides]), dtype, array)
     start, (low, high) = result.address - array.offset, result.byte_range()
     if low < start or high > start + array._holder_size():

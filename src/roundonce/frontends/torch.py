@@ -21,6 +21,7 @@ _NATIVE_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items()}
 _OUR_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}
 
 _are_transforms_active = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
 _count_modes = torch._C._len_torch_dispatch_stack
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
@@ -39,7 +40,9 @@ def _wraps_others(array: torch.Tensor) -> bool:
 
 
 def is_traced(array: torch.Tensor) -> bool:
-    if (array.requires_grad and torch.is_grad_enabled()) or is_transformed():
+    if (array.requires_grad and torch.is_grad_enabled()) or _are_transforms_active() or _is_jit_tracing():
+        return True
+    if forward_ad._current_level >= 0 and torch._unpack_dual(array, forward_ad._current_level)[1] is not None:
         return True
     # A tracer would record our allocations, and miss the kernels that fill them.
     if _count_modes() and any(torch._C._get_dispatch_mode(mode) for mode in _TRACING_MODES):
@@ -80,7 +83,7 @@ def _address(array: torch.Tensor, name: str) -> int:
 def identify(array: torch.Tensor) -> tuple[Any, int]:
     if not array.is_cpu or array.is_neg() or (array.requires_grad and torch.is_grad_enabled()):
         return None, 0
-    if _are_transforms_active() or forward_ad._current_level >= 0 or _count_modes():
+    if _are_transforms_active() or forward_ad._current_level >= 0 or _count_modes() or _is_jit_tracing():
         return None, 0
     try:
         room = array.storage_offset(), array.untyped_storage().nbytes()

@@ -5,17 +5,8 @@ from typing import Self
 
 from roundonce.arguments import Shape
 from roundonce.autograd.batches import Batch
-from roundonce.autograd.operation import (
-    Axes,
-    Data,
-    Extents,
-    Flag,
-    Framework,
-    Gradients,
-    Operation,
-    Type,
-    is_float,
-)
+from roundonce.autograd.kinds import Axes, Data, Extents, Flag, Type
+from roundonce.autograd.operation import Framework, Gradients, Operation, is_float
 from roundonce.frontends.blank import Blank, type_name
 from roundonce.ops import cast, reductions, tile
 from roundonce.ops.call import Array

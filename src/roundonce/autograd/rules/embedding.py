@@ -4,20 +4,8 @@ from collections.abc import Collection
 from typing import Self
 
 from roundonce.autograd.batches import Batch, Batched
-from roundonce.autograd.operation import (
-    Count,
-    CountRows,
-    Data,
-    Flag,
-    Framework,
-    Gradients,
-    Index,
-    Operation,
-    Padding,
-    Text,
-    Type,
-    no_rows,
-)
+from roundonce.autograd.kinds import Count, Data, Flag, Index, Padding, Text, Type
+from roundonce.autograd.operation import CountRows, Framework, Gradients, Operation, no_rows
 from roundonce.autograd.rules.dense import float_type_or
 from roundonce.dtypes import INT64
 from roundonce.frontends.blank import Blank, type_name

@@ -5,19 +5,8 @@ from typing import Any, NamedTuple, Self
 
 from roundonce.arguments import Shape
 from roundonce.autograd.batches import Batch, Batched
-from roundonce.autograd.operation import (
-    CountRows,
-    Data,
-    Extents,
-    Flag,
-    Framework,
-    Gradients,
-    Indices,
-    Names,
-    Operation,
-    Type,
-    no_rows,
-)
+from roundonce.autograd.kinds import Data, Extents, Flag, Indices, Names, Type
+from roundonce.autograd.operation import CountRows, Framework, Gradients, Operation, no_rows
 from roundonce.frontends.blank import Blank, blank_like, type_name
 from roundonce.ops import index_put
 from roundonce.ops.call import Array

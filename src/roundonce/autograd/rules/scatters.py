@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from roundonce.arguments import Shape
 from roundonce.autograd.batches import Batch, Batched
-from roundonce.autograd.operation import Axis, Data, Extents, Framework, Gradients, Index, Operation, Type
+from roundonce.autograd.kinds import Axis, Data, Extents, Index, Type
+from roundonce.autograd.operation import Framework, Gradients, Operation
 from roundonce.frontends.blank import Blank, blank_like, type_name
 from roundonce.ops import gathers, scatters
 from roundonce.ops.call import Array

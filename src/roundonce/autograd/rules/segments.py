@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 from typing import Self
 
 from roundonce.autograd.batches import Batch
-from roundonce.autograd.operation import Count, Data, Framework, Gradients, Index, Operation, Type, Weights
+from roundonce.autograd.kinds import Count, Data, Index, Type, Weights
+from roundonce.autograd.operation import Framework, Gradients, Operation
 from roundonce.autograd.rules.dense import float_type_or
 from roundonce.autograd.rules.embedding import stacked_ids
 from roundonce.dtypes import FLOAT64
