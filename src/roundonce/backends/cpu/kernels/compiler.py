@@ -4,10 +4,12 @@ Numba types each function and lowers it to LLVM code. Left to itself it would th
 every helper once for each of its callers, which takes most of its time; here that happens once per kernel.
 """
 
+import contextlib
 import functools
+import gc
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -120,11 +122,34 @@ def _link(root: _Unoptimised) -> Any:
     return linked
 
 
+_resolve_call = cpu_target.typing_context.resolve_function_type
+_remembered_call = functools.cache(lambda function, args: _resolve_call(function, args, {}))
+
+
+def _resolve_once(function: Any, args: Any, keywords: Any) -> Any:
+    """Numba would search all its overloads anew for every `+` of two integers."""
+    return _resolve_call(function, args, keywords) if keywords else _remembered_call(function, tuple(args))
+
+
+@contextlib.contextmanager
+def _numba_to_ourselves() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(global_compiler_lock)
+        # Switching off a program's own Numba code, to debug it, must not switch off the built-ins we call.
+        stack.enter_context(mock.patch.object(config, "DISABLE_JIT", False))
+        stack.enter_context(
+            mock.patch.object(cpu_target.typing_context, "resolve_function_type", _resolve_once)
+        )
+        if gc.isenabled():  # it would walk Numba's growing heap over and over
+            gc.disable()
+            stack.callback(gc.enable)
+        yield
+
+
 def optimised_module(name: str, variant: tuple[object, ...], entry: str, machine: Any) -> Any:
     """Return a kernel as LLVM code, in which only `entry` is visible."""
     module_name, function_name = name.split(".")
-    # Switching off a program's own Numba code, to debug it, must not switch off the built-ins that we call.
-    with global_compiler_lock, mock.patch.object(config, "DISABLE_JIT", False):
+    with _numba_to_ourselves():
         function = getattr(importlib.import_module(f"{__package__}.{module_name}"), function_name)
         if variant:
             function = function(*variant)
