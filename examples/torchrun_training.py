@@ -17,11 +17,13 @@ WORDS, BATCH, STEPS = 50, 101, 31
 
 
 def main() -> None:
-    device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)  # so every rank draws the same batches, and takes its own part of each

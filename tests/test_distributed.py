@@ -69,10 +69,10 @@ def test_all_reduce(group):
             assert_same_bits(tensor, reference(OPS[op][1], whole, 0, dtype=dtype))
 
 
-@on_ranks(3)
+@on_ranks(2)
 def test_all_reduce_of_several_whole_messages(group):
     rank, size = place(group)
-    values = torch.randn(7_000_003, generator=torch.Generator().manual_seed(0)).bfloat16()
+    values = torch.randn(17_000_003, generator=torch.Generator().manual_seed(0)).bfloat16()
     whole = values.as_strided((size, len(values) - size), (1, 1))
     assert_same_bits(rod.all_reduce(whole[rank].clone(), group=group), ro.sum(whole, 0))
 
@@ -200,12 +200,11 @@ def test_embedding_grad_of_frequent_ids_and_hard_data(group):
 @on_ranks(2)
 def test_subnormals_survive_flush_to_zero(group):
     rng = seeded("flush")
-    for dtype, kind in itertools.product(FLOATS, ["subnormal", "ties", "cancelling"]):
+    for dtype, kind in itertools.product(["bfloat16", "float64"], ["subnormal", "ties", "cancelling"]):
         whole = make_data(rng, kind, (90, 3), dtype)
-        if dtype != "float32":  # the reference back end is for the default mode
-            for op in OPS:
-                check_split(group, rng, op, whole, 0, around=flushing_subnormals)
-            check_embedding(group, rng, whole, np.zeros(90, int), 1, around=flushing_subnormals)
+        for op in OPS:
+            check_split(group, rng, op, whole, 0, around=flushing_subnormals)
+        check_embedding(group, rng, whole, np.zeros(90, int), 1, around=flushing_subnormals)
 
 
 @on_ranks(2, 4)

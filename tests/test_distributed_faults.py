@@ -151,7 +151,7 @@ def _lose_a_rank_between_pieces(survivor):
     rod.all_reduce(ones(1))
     if dist.get_rank() == 1:
         calls = iter(range(10**6))
-        ro.sum = lambda *args, **keywords: next(calls) == 3 and os._exit(1)
+        ro.index_add = lambda *args, **keywords: next(calls) == 3 and os._exit(1)
     with small_pieces(), pytest.raises(RuntimeError, match=r"(?i)closed|reset|pipe"):
         rod.all_reduce(ones(1000))
     survivor.send("raised")

@@ -1,18 +1,14 @@
 """all_reduce and reduce_scatter."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-import roundonce as ro
-from roundonce.distributed.relay import Piece, Relay, message_length, pieces_in_place, space_for
+from roundonce.distributed.relay import Op, Piece, Relay, combine, message_length, pieces_in_place, space_for
 from roundonce.distributed.team import Group, Team
 from roundonce.distributed.tensors import describe, empty, is_plain, plain
 from roundonce.views import View
-
-Op: TypeAlias = Literal["sum", "mean"]
 
 
 def _check_writable(team: Team, tensor: Tensor, name: str) -> View:
@@ -22,14 +18,14 @@ def _check_writable(team: Team, tensor: Tensor, name: str) -> View:
     return view
 
 
-def _reducer(op: Op, terms: Tensor, result: Tensor, name: str) -> Callable[..., Any]:
+def _relay(team: Team, op: Op, terms: Tensor, result: Tensor, name: str) -> Relay:
     if not (isinstance(op, str) and op in ("sum", "mean")):
         raise ValueError(f'op must be "sum" or "mean", not {op!r}')
     if not result.is_floating_point() and (op == "mean" or terms.is_floating_point()):
         raise TypeError(f"{name} has type {result.dtype}, but a {op} of {terms.dtype} needs a float result")
-    reduce = ro.sum if op == "sum" else ro.mean
-    reduce(terms.new_empty(1, 0), 0, out=result.new_empty(0))  # a back end refuses now, before any writing
-    return reduce
+    # A back end that refuses these types must do so before anything is written.
+    combine(op, terms.new_empty(0), terms.new_empty(team.size, 0), result.new_empty(0))
+    return Relay(team, op)
 
 
 def _run(relay: Relay, pieces: Sequence[Piece], spaces: Sequence[Tensor]) -> None:
@@ -57,7 +53,7 @@ def all_reduce(tensor: Tensor, op: Op = "sum", *, group: Group = None) -> Tensor
     team = Team("all_reduce", group, tensor)
     with team.together() as report:
         view = _check_writable(team, tensor, "tensor")
-        relay = Relay(team, _reducer(op, tensor, tensor, "tensor"))
+        relay = _relay(team, op, tensor, tensor, "tensor")
         report.common |= {"op": op, "tensor's shape": view.shape, **describe(tensor, "tensor")}
         result = plain(tensor)
         pieces = list(pieces_in_place(team, result.detach().view(-1)))
@@ -107,7 +103,7 @@ def reduce_scatter(
         blocks = [plain(block.detach()).view(-1) for block in _blocks(team, input, output)]
         if strays := [block.device for block in blocks if block.device != output.device]:
             raise TypeError(f"input is on {strays[0]}, but output is on {output.device}")
-        relay = Relay(team, _reducer(op, blocks[0], output, "output"))
+        relay = _relay(team, op, blocks[0], output, "output")
         report.common |= {"op": op, "output's shape": view.shape}
         report.common |= describe(blocks[0], "input") | describe(output, "output")
         is_apart = not any(view.may_overlap(team.check(block, "input")) for block in blocks)

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 
-import roundonce as ro
 from roundonce.distributed.relay import Relay, pieces_in_place, space_for
 from roundonce.distributed.team import Group, Team
 
@@ -62,7 +61,7 @@ def ddp_hook(group: Group, bucket: GradBucket) -> Future[Tensor]:
     """
     gradients = bucket.buffer()
     group = dist.group.WORLD if group is None else group
-    current = _passes.pop(group, None) or _Pass(Relay(Team("ddp_hook", group, gradients), ro.mean), [])
+    current = _passes.pop(group, None) or _Pass(Relay(Team("ddp_hook", group, gradients), "mean"), [])
     _send(current.relay, gradients)
     future: Future[Tensor] = Future(devices=None if gradients.is_cpu else [gradients.device])
     _passes[group] = current

@@ -1,17 +1,20 @@
 """Sums in flight. Each element's terms travel unrounded to one rank, its owner, which rounds their sum."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+import roundonce as ro
 from roundonce.distributed.team import Team, wait
 from roundonce.distributed.tensors import empty
 
-MESSAGE_BYTES = 4 << 20
+Op: TypeAlias = Literal["sum", "mean"]
+
+MESSAGE_BYTES = 8 << 20
 
 
 class Piece(NamedTuple):
@@ -37,22 +40,32 @@ def space_for(piece: Piece) -> Tensor:
     return empty((len(piece.outgoing) * len(piece.result),), piece.outgoing[0])
 
 
+def combine(op: Op, own: Tensor, inbox: Tensor, result: Tensor) -> None:
+    """Round the sum or mean of our terms and the other ranks'. The inbox's first row is free for ours."""
+    if op == "sum" and len(inbox) > 1:  # adding to ours where they lie saves a copy
+        first = torch.zeros(len(inbox) - 1, dtype=torch.int64, device=own.device)
+        with ro.use(check_indices=False):  # a check would wait for the device
+            ro.index_add(own[None], first, inbox[1:], out=result[None])
+    else:
+        inbox[0] = own
+        (ro.sum if op == "sum" else ro.mean)(inbox, 0, out=result)
+
+
 class Relay:
-    """Pieces travel while earlier ones are summed. Every rank must start and settle them in the same order.
+    """Pieces travel while earlier ones are summed. Every rank must start and settle them in one order."""
 
-    `reduce` is called as `ro.sum` would be.
-    """
-
-    def __init__(self, team: Team, reduce: Callable[..., object]) -> None:
+    def __init__(self, team: Team, op: Op) -> None:
         self.team = team
-        self._reduce = reduce
+        self._op = op
         self._arriving: deque[tuple[Piece, Tensor, list[dist.Work]]] = deque()
         self._returning: list[dist.Work] = []
 
     def start(self, piece: Piece, space: Tensor) -> None:
         """Send a piece's terms to their owners. Ours will arrive in `space`."""
         inbox = space[: self.team.size * len(piece.result)].view(self.team.size, len(piece.result))
-        self._arriving.append((piece, inbox, self.team.exchange(piece.outgoing, inbox.unbind())))
+        rank, (_, *incoming) = self.team.rank, inbox.unbind()
+        incoming.insert(rank, piece.outgoing[rank])
+        self._arriving.append((piece, inbox, self.team.exchange(piece.outgoing, incoming)))
 
     def settle(self, leaving: int) -> None:
         """Sum and send back all pieces but the latest few."""
@@ -60,7 +73,7 @@ class Relay:
             piece, inbox, transfers = self._arriving.popleft()
             wait(transfers)
             with self.team.deferring():
-                self._reduce(inbox, 0, out=piece.result)
+                combine(self._op, piece.outgoing[self.team.rank], inbox, piece.result)
             if piece.shares is not None:
                 self._returning += self.team.share(piece.shares)
 
