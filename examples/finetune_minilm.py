@@ -4,6 +4,7 @@ Needs `pip install transformers`, and downloads the model (90 MB) from the Huggi
 """
 
 import contextlib
+import os
 import statistics
 import time
 from pydoc_data.topics import topics
@@ -17,6 +18,7 @@ import roundonce as ro
 import roundonce.torch
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SUMS = ("aten::sum", "aten::mean", "aten::embedding_dense_backward")
 TABLES = ("word_embeddings", "position_embeddings", "token_type_embeddings")
 
 
@@ -69,22 +71,34 @@ def compare_with_reference(model, batch):
     return total
 
 
+def timed_backward(model, batch, block):
+    """Return the loss, the milliseconds in all, and those spent in the operators that the patch replaces."""
+    with torch.autograd.profiler.profile() as profile:
+        start = time.perf_counter()
+        with block():
+            loss = backward(model, batch)
+        seconds = time.perf_counter() - start
+    sums = [event for event in profile.function_events if event.name in SUMS]
+    microseconds = sum(event.cpu_time_total for event in sums if event.cpu_parent not in sums)
+    return loss, 1000 * seconds, microseconds / 1000
+
+
 def train(model, batch, steps):
-    """Time each step's gradients both ways, taking turns to go first, and update from the exact ones."""
+    """Find each step's gradients both ways, taking turns to go first, and update from the exact ones."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     blocks = {"stock": contextlib.nullcontext, "patched": roundonce.torch.patch}
-    seconds = {name: [] for name in blocks}
+    times = {name: [] for name in blocks}
     for step in range(steps):
         for name in sorted(blocks, reverse=step % 2 == 1):
-            start = time.perf_counter()
-            with blocks[name]():
-                loss = backward(model, batch)
-            seconds[name].append(time.perf_counter() - start)
+            loss, *milliseconds = timed_backward(model, batch, blocks[name])
+            times[name].append(milliseconds)
             if name == "patched":
                 print(f"  step {step + 1}: loss {loss:.4f}")
                 optimizer.step()
-    stock, patched = (1000 * statistics.median(each) for each in seconds.values())
-    print(f"\nForward and backward, median: {stock:.0f} ms stock, {patched:.0f} ms patched")
+    print("\nForward and backward, median:")
+    for name, rows in times.items():
+        whole, sums = map(statistics.median, zip(*rows, strict=True))
+        print(f"  {name}: {whole:.0f} ms, of which {sums:.1f} ms in sums")
 
 
 def main(
@@ -92,6 +106,7 @@ def main(
     tokens: Annotated[int, typer.Option(min=4, max=512, help="In each passage.")] = 128,
     steps: Annotated[int, typer.Option(min=1)] = 6,
 ):
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     torch.manual_seed(0)
     batch = make_batch(pairs, tokens)
     model = AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16).train()

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import paddle
 import pytest
+from frameworks import Paddle
 from support import FLOATS, TYPES, assert_same_bits, make_data, reference
 from test_paddle_cases import index_put_case
 
@@ -13,6 +14,7 @@ import roundonce as ro
 import roundonce.paddle as ours
 
 HALVES = FLOATS[:2]
+array = Paddle.to_numpy
 
 
 @pytest.fixture
@@ -24,14 +26,10 @@ def theirs(name):
     return getattr({"embedding": paddle.nn.functional, "Embedding": paddle.nn}.get(name, paddle), name)
 
 
-def tensor(array, tracked=False):
-    array = np.asarray(array)
-    is_brain = array.dtype.name == "bfloat16"
-    return paddle.to_tensor(array.view("uint16") if is_brain else array, stop_gradient=not tracked)
-
-
-def array(value):
-    return value.numpy().view("bfloat16") if value.dtype == paddle.bfloat16 else value.numpy()
+def tensor(values, tracked=False):
+    result = Paddle.array(np.asarray(values))
+    result.stop_gradient = not tracked
+    return result
 
 
 def assert_exact(found, function, *args, **keywords):
