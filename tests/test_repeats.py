@@ -13,7 +13,7 @@ from support import assert_same_bits, check, reference, threads, to_torch
 import roundonce as ro
 from roundonce.ops import call, repeats
 
-REPEATABLE = [name for name in ro.supported() if hasattr(getattr(ro, name), "__wrapped__")]
+WITH_ONE_RESULT = sorted({*ro.supported()} - {"embedding_sparse_grad", "index_put_grad"})
 
 
 def shuffled(value, rng):
@@ -30,7 +30,7 @@ def shuffled(value, rng):
 
 
 @pytest.mark.parametrize("convert", [lambda value: value, to_torch], ids=["arrays", "tensors"])
-@pytest.mark.parametrize("operator", REPEATABLE)
+@pytest.mark.parametrize("operator", WITH_ONE_RESULT)
 @given(data=st.data())
 def test_new_contents_at_new_addresses(operator, convert, data):
     case, rng = data.draw(cases(operator, most_elements=1500)), np.random.default_rng(0)
@@ -42,11 +42,27 @@ def test_new_contents_at_new_addresses(operator, convert, data):
     assert_same_bits(result, reference(case.function, *args, **keywords))
 
 
+@pytest.mark.parametrize("operator", WITH_ONE_RESULT)
+@given(data=st.data())
+def test_a_new_out_each_time(operator, data):
+    case, rng = data.draw(cases(operator, most_elements=1500)), np.random.default_rng(0)
+    for _ in range(4):
+        args = shuffled(case.args, rng)
+        keywords = {name: shuffled(each, rng) for name, each in case.keywords.items()}
+        out = np.ones_like(case.function(*args, **keywords))
+        assert case.function(*args, **keywords, out=out) is out
+    assert_same_bits(out, reference(case.function, *args, **keywords))
+
+
+def planning_forbidden():
+    return mock.patch.object(call.Call, "__init__", side_effect=AssertionError("the call was planned"))
+
+
 def warm(function, *args, **keywords):
     """Make a call until it needs no planning."""
     for _ in range(3):
         expected = function(*args, **keywords)
-    with mock.patch.object(call.Call, "__init__", side_effect=AssertionError("the call was planned")):
+    with planning_forbidden():
         assert_same_bits(function(*args, **keywords), expected)
 
 
@@ -94,6 +110,41 @@ def test_tensors_are_still_checked():
     for tensor in (freed, torch.ones(1).to_sparse()):
         with pytest.raises(TypeError):
             ro.sum(tensor)
+
+
+@pytest.mark.parametrize("width", [1, 40], ids=["in tables", "sorted"])
+def test_in_place_adds_each_term_once_even_if_the_replay_stops(width):
+    ids, ones = np.zeros(2, int), np.ones((2, width), "bfloat16")
+    rounding = ones * np.array([[1], [2.0**-100]], "bfloat16")
+    for last_ids, last_terms in [(ids, rounding), (np.array([0, 1]), ones)]:
+        repeats.shortcuts.clear()
+        x = np.zeros((1, width), "bfloat16")
+        with ro.use(check_indices=False):
+            for _ in range(2):
+                ro.index_add(x, ids, ones, out=x)
+            with planning_forbidden():
+                ro.index_add(x, ids, ones, out=x)
+            ro.index_add(x, last_ids, last_terms, out=x)
+        assert x.tolist() == [[7] * width]
+
+
+@pytest.mark.parametrize("start", [0, 1, 99, 100, 101, 199, 200])
+def test_out_may_come_to_overlap_an_input(start):
+    warm(ro.cast, np.arange(100.0)[::-1], "float64", out=np.empty(100))
+    memory = np.arange(300.0)
+    out = ro.cast(memory[100:200][::-1], "float64", out=memory[start : start + 100])
+    assert out.tolist() == list(range(199, 99, -1))
+
+
+def test_out_is_still_checked_and_its_version_counted():
+    out = np.empty(())
+    warm(ro.sum, np.ones(2), out=out)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        ro.sum(np.zeros(2), out=out)
+    tensor = torch.empty(())
+    warm(ro.sum, torch.ones(2), out=tensor)
+    assert (out.item(), tensor._version) == (2, 4)
 
 
 def test_only_so_many_patterns_are_kept():

@@ -13,16 +13,30 @@ import numpy as np
 from roundonce import registry, threads
 from roundonce.frontends import PLAIN_ARRAYS
 from roundonce.profiles import raw_blocklist
+from roundonce.views import View
 
 Arguments = ParamSpec("Arguments")
 
 _MOST_PATTERNS = 512
 _SEEN_ONCE, _NOT_REPLAYABLE = object(), object()
+_IN_PLACE = type("InPlace", (), {})  # stands in a pattern for a first argument that is `out` itself
 
 
 class _Shortcut(NamedTuple):
     allocate: Callable[[], tuple[Any, int]]
     replay: Callable[[list[int]], bool]
+
+
+class _ShortcutIntoOut(NamedTuple):
+    """`out` is one of the operands. A replay that stops has not yet written to it."""
+
+    place: int  # of `out` among the addresses
+    gaps: list[tuple[int, int, int]]  # an input's place, and the distances from `out` at which they overlap
+    replay: Callable[[list[int]], bool]
+
+    def is_apart(self, addresses: list[int]) -> bool:
+        out = addresses[self.place]
+        return not any(low < addresses[place] - out < high for place, low, high in self.gaps)
 
 
 shortcuts: dict[tuple[Any, ...], Any] = {}
@@ -55,6 +69,13 @@ def _describe(values: Any, pattern: list[Any], arrays: list[Any], addresses: lis
             raise _NoPatternError
 
 
+def _into_out(operands: list[View], place: int, replay: Callable[[list[int]], bool]) -> _ShortcutIntoOut:
+    spans = {each: view._replace(address=0).byte_range() for each, view in enumerate(operands, 1)}
+    start, stop = spans.pop(place)
+    gaps = [(each, start - high, stop - low) for each, (low, high) in spans.items()]
+    return _ShortcutIntoOut(place, gaps, replay)
+
+
 def _record(call: Callable[[], Any], arrays: list[Any]) -> tuple[Any, object]:
     """Return the call's result, and a shortcut for it if there can be one."""
     from roundonce.backends.cpu import launch, recording
@@ -73,7 +94,11 @@ def _record(call: Callable[[], Any], arrays: list[Any]) -> tuple[Any, object]:
     program = recorder.finish(view)
     if program is None:
         return result, _NOT_REPLAYABLE
-    return result, _Shortcut(frontend.allocator(view), functools.partial(launch.replay, program))
+    replay = functools.partial(launch.replay, program)
+    for place, array in enumerate(arrays, 1):
+        if array is result:
+            return result, _into_out(operands, place, replay)
+    return result, _Shortcut(frontend.allocator(view), replay)
 
 
 def repeatable(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
@@ -82,12 +107,15 @@ def repeatable(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     @functools.wraps(operator)
     def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Any:
         settings = registry.thread_state.settings
-        if keywords.get("out") is not None or settings.backend not in (None, "cpu"):
+        if settings.backend not in (None, "cpu"):
             return operator(*args, **keywords)
         pattern, addresses = [operator, settings, raw_blocklist(), threads.count, len(args), *keywords], [0]
         arrays: list[Any] = []
+        values, out = (*args, *keywords.values()), keywords.get("out")
+        if out is not None and values[0] is out and args:
+            values = (_IN_PLACE, *values[1:])
         try:
-            _describe((*args, *keywords.values()), pattern, arrays, addresses)
+            _describe(values, pattern, arrays, addresses)
         except (_NoPatternError, RecursionError):
             arrays.clear()
         if not arrays:
@@ -101,6 +129,13 @@ def repeatable(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
                 return result
             del result
             shortcuts[key] = _NOT_REPLAYABLE  # its plan depends on the data
+        elif type(shortcut) is _ShortcutIntoOut and shortcut.is_apart(addresses):
+            frontend = PLAIN_ARRAYS[type(out)]
+            frontend.check_writable(out)
+            if shortcut.replay(addresses):
+                frontend.mark_written(out)
+                return out
+            shortcuts[key] = _NOT_REPLAYABLE
         elif shortcut is _SEEN_ONCE:
             result, shortcuts[key] = _record(functools.partial(operator, *args, **keywords), arrays)
             return result

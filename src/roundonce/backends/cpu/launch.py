@@ -96,7 +96,7 @@ class Runner:
         return self
 
     def __getitem__(self, field: str) -> int:
-        """Return a field as the kernel left it."""
+        """Return a field as the kernel left it. A replay may stop here, so write no result before this."""
         place = self._fields.index(field)
         if self._recorder:
             self._recorder.add_guard(self._place + place, self._words[place])
