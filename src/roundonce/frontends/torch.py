@@ -39,10 +39,17 @@ def _wraps_others(array: torch.Tensor) -> bool:
     return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def _has_tangent(array: torch.Tensor) -> bool:
+    # Within a kernel, as under the patch, autograd has had its turn and may not be asked.
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
+        return False
+    return torch._unpack_dual(array, forward_ad._current_level)[1] is not None
+
+
 def is_traced(array: torch.Tensor) -> bool:
     if (array.requires_grad and torch.is_grad_enabled()) or _are_transforms_active() or _is_jit_tracing():
         return True
-    if forward_ad._current_level >= 0 and torch._unpack_dual(array, forward_ad._current_level)[1] is not None:
+    if forward_ad._current_level >= 0 and _has_tangent(array):
         return True
     # A tracer would record our allocations, and miss the kernels that fill them.
     if _count_modes() and any(torch._C._get_dispatch_mode(mode) for mode in _TRACING_MODES):
