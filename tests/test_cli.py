@@ -127,9 +127,7 @@ def test_the_benchmarks_hard_data_reaches_the_last_tier(name):
     row = rows.MAIN_ROWS[name](HardData(SHAPES[Size.MEDIUM], "bfloat16"))
     with counting_tiers() as counts:
         assert not row.ours(*row.inputs).any()
-    # Tier 2 settles some sums of a few dozen terms exactly, but their neighbours are redone with the rest.
-    assert counts[0] == 0
-    assert counts[2] > sum(counts) / 3
+    assert sum(counts[2:]) > 0.9 * sum(counts)
 
 
 def test_the_benchmark_refuses_to_time_a_wrong_result(monkeypatch):

@@ -7,8 +7,15 @@ from support import KINDS, assert_same_bits, check, make_data, reference, thread
 import roundonce as ro
 from roundonce.backends.cpu import summing
 
-# Terms that the given tier, and no earlier one, can settle.
-TERMS = {1: [256, 1, 2.0**-20], 2: [256, 1, 2.0**-100], 3: [2.0**120, 2.0**60, 1, -(2.0**120), -(2.0**60)]}
+PLAIN, PAIRS, LEVELS, LIMBS = range(4)  # the places of the tiers' counts
+
+FITS_FLOAT64 = [256, 1, 2.0**-20]
+FITS_A_PAIR = [256, 1, 2.0**-100]
+FITS_NEITHER = [2.0**120, 2.0**60, 1, -(2.0**120), -(2.0**60)]
+
+
+def only(tier, count):
+    return [count * (each == tier) for each in range(4)]
 
 
 def along(terms):
@@ -34,33 +41,48 @@ def averaged(terms):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("tier", TERMS)
-@pytest.mark.parametrize("layout", [along, across, scattered, weighted, averaged])
-def test_each_tier_is_reached(layout, tier, dtype):
-    assert tiers_used(layout, np.array(TERMS[tier], dtype)) == [40 * (each == tier) for each in TERMS]
+@pytest.mark.parametrize(
+    ("layout", "tiers"),
+    [
+        (along, [PLAIN, LEVELS, LEVELS]),  # its rows are long
+        (across, [PLAIN, PAIRS, LEVELS]),
+        (scattered, [PLAIN, PAIRS, LEVELS]),
+        (averaged, [PLAIN, PAIRS, LEVELS]),
+        (weighted, [PLAIN, PAIRS, LIMBS]),
+    ],
+)
+def test_each_tier_is_reached(layout, tiers, dtype):
+    for terms, tier in zip([FITS_FLOAT64, FITS_A_PAIR, FITS_NEITHER], tiers, strict=True):
+        assert tiers_used(layout, np.array(terms, dtype)) == only(tier, 40)
 
 
-@pytest.mark.parametrize(("kind", "tier"), [("normal", 1), ("whole range", 2), ("cancelling", 3)])
+def test_one_short_sum_goes_from_its_pair_to_limbs():
+    assert tiers_used(ro.sum, np.array(FITS_NEITHER, "bfloat16")) == only(LIMBS, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tier"), [("normal", PLAIN), ("whole range", PAIRS), ("cancelling", LEVELS)]
+)
 def test_the_generated_data_reaches_each_tier(kind, tier):
     rng = np.random.default_rng(0)
     counts = [tiers_used(ro.sum, make_data(rng, kind, (16, 100), "bfloat16"), 0) for _ in range(20)]
-    assert np.sum(counts, 0)[tier - 1] > 0
+    assert np.sum(counts, 0)[tier] > 0
 
 
 def test_float64_starts_at_the_second_tier_and_overflow_ends_in_the_third():
-    assert tiers_used(ro.sum, np.random.default_rng(0).standard_normal((3, 50)), 0) == [0, 50, 0]
-    assert tiers_used(ro.sum, np.array([1e308, 1e308, -1e308])) == [0, 0, 1]
+    assert tiers_used(ro.sum, np.random.default_rng(0).standard_normal((3, 50)), 0) == only(PAIRS, 50)
+    assert tiers_used(ro.sum, np.array([1e308, 1e308, -1e308])) == only(LIMBS, 1)
 
 
 def test_without_an_inexact_flag_the_first_tier_is_skipped(monkeypatch):
     assert summing.reports_rounding()
     monkeypatch.setattr(summing, "reports_rounding", lambda: False)
-    assert tiers_used(across, np.array(TERMS[1], "bfloat16")) == [0, 40, 0]
+    assert tiers_used(across, np.array(FITS_FLOAT64, "bfloat16")) == only(PAIRS, 40)
 
 
 def test_a_table_that_rounds_writes_nothing_before_the_sort_takes_over():
     x = np.array([256, 1], "bfloat16")
-    assert tiers_used(ro.index_add, x, [0, 0, 1], np.array([1, 1, 1], "bfloat16")) == [0, 0, 0]
+    assert not any(tiers_used(ro.index_add, x, [0, 0, 1], np.array([1, 1, 1], "bfloat16")))
     ro.index_add(x, [0, 0, 1], np.array([1, 2.0**-100, 1], "bfloat16"), out=x)
     assert x.tolist() == [258, 2]
 
@@ -126,11 +148,35 @@ def test_each_column_keeps_its_place_through_the_wide_vectors(dtype):
     check(ro.segment_sum, x, np.arange(20) % 2, 2, weights=np.arange(20.0), dtype="float32")
 
 
+@pytest.mark.parametrize("level", range(1, 7))
+def test_each_level_at_its_fullest(level):
+    """Half a unit is the most that a level hands down, and the odd term shows any bit that is then lost."""
+    half_unit = np.float32(2.0 ** (40 * level - 150))
+    large = np.full(20_000, np.nextafter(half_unit, np.float32(0)))
+    least = np.float32(2.0 ** (40 * level - 189))
+    large[::400], large[1::400] = 2.0**127, least
+    x = np.concatenate([large, [least], -large])
+    for count in (1, 3):
+        with threads(count):
+            assert tiers_used(ro.sum, x, dtype="float64") == only(LEVELS, 1)
+            assert tiers_used(ro.sum, np.tile(x[:, None], 2), 0) == only(LEVELS, 2)
+
+
+@pytest.mark.parametrize("specials", [[np.inf], [-np.inf], [np.inf, -np.inf], [np.nan], [np.inf, np.inf]])
+def test_infinities_and_nan_among_levels(specials):
+    rng = np.random.default_rng(0)
+    x = np.resize(np.array(FITS_NEITHER, "bfloat16"), (3000, 21))
+    for column in range(0, 21, 2):
+        x[rng.choice(3000, len(specials), replace=False), column] = specials
+    with threads(3):
+        assert tiers_used(ro.sum, x, 0)[LEVELS] == 21
+        assert tiers_used(ro.mean, x.T.copy(), 1)[LEVELS] > 0
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_last_tiers_bins_at_their_fullest(dtype):
-    largest = np.nextafter(np.array(2.0**17, dtype), np.array(0, dtype))
-    least = np.nextafter(np.array(2, dtype), largest)  # it shares a bin with `largest`
-    terms = np.array([2.0**100, 2.0**-100, least, *[largest] * 4093], dtype)
-    x = np.concatenate([terms, -terms[:1], -terms[3:], np.array([-2, 2 - least], dtype)])
-    assert tiers_used(ro.sum, x, dtype="float64")[2] == 1
-    check(ro.sum, np.tile(x[:, None], 9), 0, dtype="float64")
+def test_levels_of_every_width_with_old_values(dtype):
+    rng = np.random.default_rng(0)
+    for width in (1, 7, 8, 37, 131, 300):
+        half = make_data(rng, "whole range", (60, width), dtype)
+        source, ids = np.concatenate([half, -half[3:]]), np.r_[np.arange(60), np.arange(3, 60)] % 3
+        assert tiers_used(ro.index_add, half[:3].copy(), ids, source)[LEVELS] > 0

@@ -11,9 +11,10 @@ LANES = 2048  # sums held side by side
 BLOCK = 512  # rows or terms listed
 STRIP = 4096  # consecutive terms that are folded into one sum
 NARROW_ROW = 8  # the widest that is summed in tables
-SCRATCH_BYTES = 256 * 1024
+SCRATCH_BYTES = 384 * 1024
 
 CACHE_LINE = 64
+TIER_COUNTS = 4  # tier 3 has two, for levels and for limbs
 
 
 Address: TypeAlias = Annotated[int, "an array's address, which a replay replaces"]
@@ -102,7 +103,7 @@ class Rounding(NamedTuple):
     min_exponent: int
     lowest_exponent: int  # of the fixed-point accumulator's last bit
     limbs: int  # of 32 bits each, in that accumulator
-    fits_bins: int  # whether terms have at most 24 bits, and exponents that span fewer than 512
+    fits_levels: int  # whether float32 holds every term
     trusts_specials: int  # whether an infinity or a NaN in a float64 sum must be the answer
 
 
@@ -233,6 +234,7 @@ FILL_TABLES, MERGE_TABLES, WRITE_TABLE = range(3)
 COUNT, ALLOT, PLACE, WHOLE_PASS = range(4)
 RANK_KEYS, KEEP_LAST = range(2)
 
-# A partial sum is three arrays of floats this far apart: not a multiple of a page, to spare the cache.
-PAIR_PITCH = LANES + 24
-PARTIAL_WORDS = 3 * PAIR_PITCH
+# A partial sum is some arrays of floats this far apart: not a multiple of a page, to spare the cache.
+PITCH = LANES + 24
+PAIR_PARTS, LEVELS = 3, 8
+PIECE_PARTS = PAIR_PARTS + LEVELS + 1  # room for both, and a flag

@@ -11,7 +11,7 @@ from roundonce.backends.host import host_array
 from roundonce.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, DType
 
 # How many results each tier has settled. Tests read it, to show that their data reaches every tier.
-tier_counts = host_array((3,), INT64)
+tier_counts = host_array((jobs.TIER_COUNTS,), INT64)
 tier_counts.owner.fill(0)
 
 SHORT_ROW = 4  # terms
@@ -66,10 +66,10 @@ def rounding(result: DType, factors: Sequence[DType], base: DType | None = None)
         low, high = min(low, base_low), max(high, base_high)
     high += _TERM_COUNT_BITS
     limbs = (high - low) // 32 + 4  # a deposit touches three limbs
-    fits_bins = len(factors) == 1 and factors[0].is_float and factors[0] is not FLOAT64
+    fits_levels = result.is_float and len(factors) == 1 and factors[0].is_float and factors[0] is not FLOAT64
     # An infinity or a NaN could come from overflow, or miss a block of int64 terms that tier 2 passed over.
     trusts_specials = high <= FLOAT64.max_exponent and INT64 not in factors
-    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, fits_bins, trusts_specials)
+    return jobs.Rounding(result.precision, result.min_exponent, low, limbs, fits_levels, trusts_specials)
 
 
 def tries_float64(terms: DType, result: DType) -> bool:
@@ -85,7 +85,8 @@ def grid(columns: Columns, terms: int, workers: int) -> jobs.Grid:
 def run_sums(job: jobs.SumJob, workers: int, before_writing: Callable[[], None] = lambda: None) -> None:
     """Run a job, letting chunks share a long row."""
     may_split = job.grid.chunks > 1 and (job.row_terms or job.terms) > job.block
-    partials = working_array((2 * job.grid.tasks * jobs.PARTIAL_WORDS,), FLOAT64) if may_split else None
+    pieces = 2 * job.grid.tasks, jobs.PIECE_PARTS, min(job.grid.tile, job.grid.width)
+    partials = working_array(pieces, FLOAT64) if may_split else None
     job = job._replace(partials=partials.address if partials else 0, tier_counts=tier_counts.address)
     runner = Runner("sums.sum_rows", job, workers)
     before_writing()

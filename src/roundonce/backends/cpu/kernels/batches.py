@@ -2,7 +2,17 @@
 
 from typing import Annotated
 
-from roundonce.backends.cpu.jobs import BLOCK, LANES, PARTIAL_WORDS, STRIP, Addend, SumJob
+from roundonce.backends.cpu.jobs import (
+    BLOCK,
+    LANES,
+    LEVELS,
+    PAIR_PARTS,
+    PITCH,
+    STRIP,
+    TIER_COUNTS,
+    Addend,
+    SumJob,
+)
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import address_of
 from roundonce.backends.cpu.kernels.records import Floats, Ints, Scratch
@@ -19,7 +29,6 @@ from roundonce.backends.cpu.kernels.walking import (
 )
 
 REDONE_LANES = 32  # that tier 3 works on side by side
-BINS = 32  # for each of them
 
 
 class Batch(Scratch):
@@ -29,7 +38,8 @@ class Batch(Scratch):
     out: int
     width: int
     rows: int
-    settled: Annotated[Ints, 3]  # by each tier
+    has_levels: int
+    settled: Annotated[Ints, TIER_COUNTS]  # by each tier
     numbers: Annotated[Ints, BLOCK]  # of the rows, in the result
     bounds: Annotated[Ints, BLOCK + 1]  # each row's first term, and the end of the last
 
@@ -40,11 +50,11 @@ class Batch(Scratch):
     spare: Annotated[Ints, 2 * BLOCK]
 
     sums: Annotated[Floats, LANES]
-    state: Annotated[Floats, PARTIAL_WORDS]
-    strip_state: Annotated[Floats, PARTIAL_WORDS]
+    state: Annotated[Floats, PAIR_PARTS * PITCH]
+    levels: Annotated[Floats, LEVELS * PITCH]
+    strip_state: Annotated[Floats, PAIR_PARTS * PITCH]
     values: Annotated[Floats, STRIP]
     limbs: Annotated[Ints, REDONE_LANES * MOST_LIMBS]
-    bins: Annotated[Floats, REDONE_LANES * BINS]
     not_finite: Annotated[Floats, REDONE_LANES]
 
 

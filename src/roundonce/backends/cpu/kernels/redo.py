@@ -5,7 +5,6 @@ import math
 from roundonce.backends.cpu.jobs import BLOCK, Addend, SumJob
 from roundonce.backends.cpu.kernels import tier2, tier3
 from roundonce.backends.cpu.kernels.batches import (
-    BINS,
     REDONE_LANES,
     Batch,
     divisor_of,
@@ -13,11 +12,9 @@ from roundonce.backends.cpu.kernels.batches import (
     load_values,
 )
 from roundonce.backends.cpu.kernels.compiler import helper
-from roundonce.backends.cpu.kernels.machine import bits_of, floats, ints, prefetch
+from roundonce.backends.cpu.kernels.machine import floats, ints, prefetch
 from roundonce.backends.cpu.kernels.tier1 import AHEAD
 from roundonce.backends.cpu.kernels.walking import offset_of
-
-_STRIP_LANES = 4  # so that neighbours seldom wait for the same bin
 
 
 @helper
@@ -43,28 +40,6 @@ def _deposit(job: SumJob, addend: Addend, batch: Batch, count: int, is_strip: bo
 
 
 @helper
-def _add_to_bins(batch: Batch, count: int, lane_mask: int) -> None:
-    """A bin takes values of 16 neighbouring exponents, and float64 holds 4,096 such of 24 bits exactly."""
-    values, bins = batch.values, batch.bins
-    for i in range(count):
-        bins[(i & lane_mask) * BINS + (bits_of(values[i]) >> 56 & BINS - 1)] += values[i]
-
-
-@helper
-def _empty_bins(job: SumJob, batch: Batch, lanes: int) -> None:
-    for i in range(lanes * BINS):
-        total, lane = batch.bins[i], 0 if job.run else i // BINS
-        batch.bins[i] = 0.0
-        if not abs(total) < math.inf:
-            batch.not_finite[lane] += total
-        elif total != 0:
-            significand, exponent = tier3.split(total)
-            tier3.add(
-                batch.limbs + lane * job.rounding.limbs, significand, exponent - job.rounding.lowest_exponent
-            )
-
-
-@helper
 def _redo(job: SumJob, batch: Batch, row: int, column: int, lanes: int) -> None:
     """Sum some neighbouring columns of one row in fixed point."""
     limb_count = job.rounding.limbs
@@ -81,19 +56,13 @@ def _redo(job: SumJob, batch: Batch, row: int, column: int, lanes: int) -> None:
     for first in range(batch.bounds[row], batch.bounds[row + 1], BLOCK):
         stop = min(first + BLOCK, batch.bounds[row + 1])
         list_terms(job, batch, first, stop)
-        uses_bins = job.rounding.fits_bins != 0 and (stop - first) * max(job.run, 1) > BINS
         for term in range(stop - first):
             count = batch.extras[term] if job.run else lanes
             offset = column * job.source.strips.step
             prefetch(batch.terms[term + AHEAD] + offset)
             load_values(job.source, batch, batch.terms[term] + offset, count)
-            if uses_bins:
-                _add_to_bins(batch, count, _STRIP_LANES - 1 if job.run else REDONE_LANES - 1)
-                if job.run or term == stop - first - 1:
-                    _empty_bins(job, batch, _STRIP_LANES if job.run else lanes)
-            else:
-                weight = floats(batch.extras)[term] if job.weights.address else 1.0
-                _deposit(job, job.source, batch, count, job.run != 0, weight)
+            weight = floats(batch.extras)[term] if job.weights.address else 1.0
+            _deposit(job, job.source, batch, count, job.run != 0, weight)
         for lane in range(lanes):
             tier3.carry(batch.limbs + lane * limb_count, limb_count)
     for lane in range(lanes):
@@ -105,8 +74,6 @@ def _redo(job: SumJob, batch: Batch, row: int, column: int, lanes: int) -> None:
 
 @helper
 def redo_unsettled(job: SumJob, batch: Batch) -> None:
-    for i in range(REDONE_LANES * BINS):
-        batch.bins[i] = 0.0
     for row in range(batch.rows):
         unsettled = batch.state + (tier2.SLACK + row * batch.width)
         column = 0

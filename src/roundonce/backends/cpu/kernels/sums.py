@@ -1,12 +1,12 @@
 """Reduce and scatter: cutting a job's terms into chunks for threads, and each chunk into batches."""
 
-from roundonce.backends.cpu.jobs import BLOCK, LANES, PAIR_PITCH, PARTIAL_WORDS, SUM_CHUNKS, SumJob
-from roundonce.backends.cpu.kernels import tier2
+from roundonce.backends.cpu.jobs import BLOCK, LANES, PIECE_PARTS, SUM_CHUNKS, TIER_COUNTS, SumJob
+from roundonce.backends.cpu.kernels import states
 from roundonce.backends.cpu.kernels.batches import Batch, first_term, row_of
 from roundonce.backends.cpu.kernels.compiler import helper
-from roundonce.backends.cpu.kernels.machine import atomic_add, floats, ints
+from roundonce.backends.cpu.kernels.machine import atomic_add, floats
 from roundonce.backends.cpu.kernels.records import Floats
-from roundonce.backends.cpu.kernels.tiers import accumulate, finish, finish_plainly, merge_piece
+from roundonce.backends.cpu.kernels.tiers import accumulate, finish, finish_plainly, repays_levels
 from roundonce.backends.cpu.kernels.walking import chunk_of, share, start_of, width_of
 
 
@@ -46,7 +46,7 @@ def _chunk_start(job: SumJob, batch: Batch, chunk: int) -> int:
 @helper
 def _piece(job: SumJob, task: int, begins_row: bool) -> Floats:
     """A task may end one long row, and begin another."""
-    piece: Floats = floats(job.partials) + (2 * task + begins_row) * PARTIAL_WORDS
+    piece: Floats = floats(job.partials) + (2 * task + begins_row) * PIECE_PARTS * width_of(job.grid, 0)
     return piece
 
 
@@ -61,14 +61,13 @@ def _sum_chunk(job: SumJob, task: int, batch: Batch, start: int, stop: int) -> N
             _grow_batch(job, batch, stop)
             end = batch.bounds[batch.rows]
         if is_long or not finish_plainly(job, batch):
-            accumulate(job, batch, term, min(end, stop), is_long and job.tries_float64 != 0)
+            # Short rows are quicker in pairs, though levels may then have to redo them.
+            in_levels = repays_levels(job, batch, 1)
+            accumulate(job, batch, term, min(end, stop), is_long and job.tries_float64 != 0, in_levels)
             if term == first and end <= stop:
                 finish(job, batch)
             else:
-                piece = ints(_piece(job, task, term == first))
-                for part in range(0, PARTIAL_WORDS, PAIR_PITCH):
-                    for lane in range(part, part + batch.width):
-                        piece[lane] = ints(batch.state)[lane]
+                states.save_piece(batch, _piece(job, task, term == first))
         term = end
 
 
@@ -80,12 +79,12 @@ def _join_pieces(job: SumJob, task: int, batch: Batch, start: int, stop: int) ->
     _begin_batch(job, batch, stop - 1, 0)
     if batch.bounds[0] < start or batch.bounds[1] <= stop:
         return
-    tier2.clear(batch.state, batch.width)
-    merge_piece(job, batch, _piece(job, task, True))
+    states.clear(batch)
+    states.merge_piece(job, batch, _piece(job, task, True))
     for chunk in range(chunk_of(job.grid, task) + 1, job.grid.chunks):
         task += job.grid.tiles
         if share(job.terms, job.grid.chunks, chunk) < batch.bounds[1]:
-            merge_piece(job, batch, _piece(job, task, False))
+            states.merge_piece(job, batch, _piece(job, task, False))
     finish(job, batch)
 
 
@@ -94,7 +93,7 @@ def sum_rows(job: SumJob, phase: int, task: int, batch: Batch) -> None:
     batch.base = start_of(job.base.strips, job.grid, task)
     batch.out = start_of(job.out, job.grid, task)
     batch.width = width_of(job.grid, task)
-    for tier in range(3):
+    for tier in range(TIER_COUNTS):
         batch.settled[tier] = 0
     chunk = chunk_of(job.grid, task)
     start, stop = _chunk_start(job, batch, chunk), _chunk_start(job, batch, chunk + 1)
@@ -102,6 +101,6 @@ def sum_rows(job: SumJob, phase: int, task: int, batch: Batch) -> None:
         _sum_chunk(job, task, batch, start, stop)
     else:
         _join_pieces(job, task, batch, start, stop)
-    for tier in range(3):
+    for tier in range(TIER_COUNTS):
         if batch.settled[tier]:
             atomic_add(job.tier_counts + 8 * tier, batch.settled[tier])

@@ -1,19 +1,19 @@
 """Tier 2: sums as pairs of floats, with a bound on what the pair has lost.
 
-A state is three arrays, `PAIR_PITCH` apart: high parts, low parts and slacks. The true sum of a lane is
+A state is three arrays, `PITCH` apart: high parts, low parts and slacks. The true sum of a lane is
 within twice its slack of high + low, so a slack of 0 means that the pair is exact. LLVM vectorises these
 loops as they stand.
 """
 
 import math
 
-from roundonce.backends.cpu.jobs import PAIR_PITCH, Rounding
+from roundonce.backends.cpu.jobs import PITCH, Rounding
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.machine import bits_of, from_bits, fused_multiply_add
 from roundonce.backends.cpu.kernels.records import Floats
 from roundonce.dtypes import FLOAT64
 
-LOW, SLACK = PAIR_PITCH, 2 * PAIR_PITCH
+LOW, SLACK = PITCH, 2 * PITCH
 FLOAT64_PRECISION = FLOAT64.precision
 _TINY = 2.0**-800  # above this, no error term of a product or a quotient underflows
 _HUGE = 2.0**200  # past every narrower type's range
@@ -72,11 +72,12 @@ def add_products(state: Floats, values: Floats, weight: float, lanes: int) -> No
 
 
 @helper
-def merge(state: Floats, other: Floats, lanes: int) -> None:
+def merge(state: Floats, other: Floats, pitch: int, lanes: int) -> None:
+    """The other's arrays are `pitch` apart."""
     add(state, other, lanes)
     for lane in range(lanes):
-        _add_low(state, lane, other[LOW + lane])
-        state[SLACK + lane] += other[SLACK + lane]
+        _add_low(state, lane, other[pitch + lane])
+        state[SLACK + lane] += other[2 * pitch + lane]
 
 
 @helper
@@ -85,7 +86,7 @@ def fold(state: Floats, lanes: int) -> None:
     while lanes > 1:
         half = lanes // 2
         lanes -= half
-        merge(state, state + lanes, half)
+        merge(state, state + lanes, PITCH, half)
 
 
 @helper

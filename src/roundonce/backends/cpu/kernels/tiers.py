@@ -1,18 +1,16 @@
 """Taking a batch through the tiers, until every one of its sums is proved to be rounded rightly."""
 
 from roundonce.backends.cpu.jobs import BLOCK, Addend, SumJob
-from roundonce.backends.cpu.kernels import fpu, tier2
-from roundonce.backends.cpu.kernels.batches import Batch, divisor_of, list_base, list_terms, load_values
+from roundonce.backends.cpu.kernels import fpu, states, tier2
+from roundonce.backends.cpu.kernels.batches import Batch, divisor_of, list_base, list_terms
 from roundonce.backends.cpu.kernels.compiler import helper
-from roundonce.backends.cpu.kernels.machine import address_of, call, floats, ints, prefetch, wrapping_add
-from roundonce.backends.cpu.kernels.records import Floats
+from roundonce.backends.cpu.kernels.machine import address_of, call, ints
 from roundonce.backends.cpu.kernels.redo import redo_unsettled
-from roundonce.backends.cpu.kernels.tier1 import AHEAD
 from roundonce.backends.cpu.kernels.walking import addresses_of
 
 # An exact sum over a smaller divisor can be rounded to float64 and again to 24 bits or fewer with no harm.
 _SAFE_DIVISOR = 2**28
-_STRIP_LANES = 128
+_FEW_VALUES = 16  # in a row
 
 
 @helper
@@ -74,54 +72,15 @@ def finish_plainly(job: SumJob, batch: Batch) -> bool:
 
 
 @helper
-def _absorb(job: SumJob, batch: Batch, sums: Floats) -> None:
-    if job.is_integer:
-        for lane in range(batch.rows * batch.width):
-            ints(batch.state)[lane] = wrapping_add(ints(batch.state)[lane], ints(sums)[lane])
-    else:
-        tier2.add(batch.state, sums, batch.rows * batch.width)
+def repays_levels(job: SumJob, batch: Batch, width: int) -> bool:
+    values = (batch.bounds[batch.rows] - batch.bounds[0]) * max(job.run, 1) * width
+    return job.rounding.fits_levels != 0 and values > _FEW_VALUES * batch.rows
 
 
 @helper
-def merge_piece(job: SumJob, batch: Batch, piece: Floats) -> None:
-    if job.is_integer:
-        _absorb(job, batch, piece)
-    else:
-        tier2.merge(batch.state, piece, batch.width)
-
-
-@helper
-def _add_strip(batch: Batch, state: Floats, length: int) -> None:
-    lanes = min(length, _STRIP_LANES)
-    tier2.clear(batch.strip_state, lanes)
-    for first in range(0, length, _STRIP_LANES):
-        tier2.add(batch.strip_state, batch.values + first, min(lanes, length - first))
-    tier2.fold(batch.strip_state, lanes)
-    tier2.merge(state, batch.strip_state, 1)
-
-
-@helper
-def _add_in_pairs(job: SumJob, batch: Batch) -> None:
-    if job.source.is_int64:  # the terms themselves need more than one float
-        tier2.give_up(batch.state, batch.rows * batch.width)
-        return
-    for row in range(batch.rows):
-        state = batch.state + row * batch.width
-        for term in range(batch.starts[row], batch.starts[row + 1]):
-            prefetch(batch.terms[term + AHEAD])
-            load_values(job.source, batch, batch.terms[term], batch.extras[term] if job.run else batch.width)
-            if job.run:
-                _add_strip(batch, state, batch.extras[term])
-            elif job.weights.address:
-                tier2.add_products(state, batch.values, floats(batch.extras)[term], batch.width)
-            else:
-                tier2.add(state, batch.values, batch.width)
-
-
-@helper
-def accumulate(job: SumJob, batch: Batch, first: int, stop: int, tries_float64: bool) -> None:
+def accumulate(job: SumJob, batch: Batch, first: int, stop: int, tries_float64: bool, levels: bool) -> None:
     """Sum some of a batch's terms into its state. A block that float64 sums exactly enters as one term."""
-    tier2.clear(batch.state, batch.rows * batch.width)
+    states.clear(batch)
     while first < stop:
         list_terms(job, batch, first, min(first + job.block, stop))
         is_exact = False
@@ -130,33 +89,52 @@ def accumulate(job: SumJob, batch: Batch, first: int, stop: int, tries_float64: 
             _add_listed(job.source.adder, job.source, batch, False)
             is_exact = not fpu.has_rounded()
         if is_exact:
-            _absorb(job, batch, batch.sums)
+            states.absorb(job, batch, batch.sums)
+        elif levels:
+            states.add_in_levels(job, batch)
         else:
-            _add_in_pairs(job, batch)
+            states.add_in_pairs(job, batch)
         first += job.block
+
+
+@helper
+def _add_base(job: SumJob, batch: Batch) -> None:
+    if job.base.adder:
+        list_base(job, batch)
+        _add_listed(job.base.adder, job.base, batch, False)
+        states.absorb(job, batch, batch.sums)
+        if job.base.is_int64 and not job.is_integer:
+            tier2.give_up(batch.state, batch.rows * batch.width)
+
+
+@helper
+def _settle(job: SumJob, batch: Batch) -> int:
+    """Round what can be proved, and count the rest."""
+    _add_base(job, batch)
+    states.fold_levels(batch)
+    if job.divisor != 1:
+        for row in range(batch.rows):
+            tier2.divide(batch.state + row * batch.width, float(divisor_of(job, batch, row)), batch.width)
+    unsettled: int = tier2.settle(batch.state, batch.sums, batch.rows * batch.width, job.rounding)
+    return unsettled
 
 
 @helper
 def finish(job: SumJob, batch: Batch) -> None:
     """Add the old values to a state that holds all of a batch's terms, round it and write it."""
     lanes = batch.rows * batch.width
-    if job.base.adder:
-        list_base(job, batch)
-        _add_listed(job.base.adder, job.base, batch, False)
-        _absorb(job, batch, batch.sums)
-        if job.base.is_int64 and not job.is_integer:
-            tier2.give_up(batch.state, lanes)
     if job.is_integer:
+        _add_base(job, batch)
         for lane in range(lanes):
             ints(batch.sums)[lane] = ints(batch.state)[lane]
         batch.settled[0] += lanes
     else:
-        if job.divisor != 1:
-            for row in range(batch.rows):
-                tier2.divide(batch.state + row * batch.width, float(divisor_of(job, batch, row)), batch.width)
-        unsettled = tier2.settle(batch.state, batch.sums, lanes, job.rounding)
+        unsettled = _settle(job, batch)
+        if unsettled and repays_levels(job, batch, batch.width):
+            accumulate(job, batch, batch.bounds[0], batch.bounds[batch.rows], False, True)
+            unsettled = _settle(job, batch)
         if unsettled:
             redo_unsettled(job, batch)
-        batch.settled[1] += lanes - unsettled
-        batch.settled[2] += unsettled
+        batch.settled[2 if batch.has_levels else 1] += lanes - unsettled
+        batch.settled[3] += unsettled
     _store(job, batch, job.storer, 8)
