@@ -2,6 +2,7 @@
 
 import functools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,8 +10,10 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+import roundonce as ro
 from roundonce.cli import spellings as spell
 from roundonce.cli.contest import ROUNDS, WrongResultError
 from roundonce.cli.data import Data, HardData
@@ -20,6 +23,7 @@ from roundonce.cli.timing import median_seconds, sampler
 from roundonce.cli.workload import Workload
 
 _DTYPE = "bfloat16"  # float16 has too little range to defeat the first tier
+_CACHE_FILLER_BYTES = 512 * 2**20
 _SORTED_ROWS = {"embedding_grad sorted"}  # sorting the ids would part the terms that cancel
 
 
@@ -36,6 +40,7 @@ class Strain(NamedTuple):
     row: str
     normal: float
     hard: float | None
+    whole: float  # this and the next begin with none of their data in the cache
     tenth: float
     extra_bytes: int
 
@@ -87,12 +92,22 @@ def _into_out(row: Workload) -> Callable[[], Any]:
     return functools.partial(row.ours, *row.inputs, out=row.ours(*row.inputs))
 
 
+def _from_memory(*calls: Callable[[], Any]) -> list[float]:
+    """Time each call just after other data has filled the cache."""
+    filler = np.ones(_CACHE_FILLER_BYTES // 4, np.float32)
+
+    def sample(call: Callable[[], Any]) -> float:
+        ro.sum(filler)
+        return sampler(call)(1)
+
+    rounds = [[sample(call) for call in calls] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def strain(name: str, shapes: Shapes) -> Strain:
     build = MAIN_ROWS[name]
-    calls = {
-        "normal": _into_out(build(Data(shapes, _DTYPE))),
-        "tenth": _into_out(build(Data(_a_tenth(shapes), _DTYPE))),
-    }
+    calls = {"normal": _into_out(build(Data(shapes, _DTYPE)))}
+    whole, tenth = _from_memory(calls["normal"], _into_out(build(Data(_a_tenth(shapes), _DTYPE))))
     if name not in MOVING_ROWS | _SORTED_ROWS:
         hard = build(HardData(shapes, _DTYPE))
         calls["hard"] = _into_out(hard)
@@ -103,7 +118,7 @@ def strain(name: str, shapes: Shapes) -> Strain:
     calls["normal"]()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return Strain(name, seconds["normal"], seconds.get("hard"), seconds["tenth"], peak)
+    return Strain(name, seconds["normal"], seconds.get("hard"), whole, tenth, peak)
 
 
 _START = """

@@ -50,7 +50,7 @@ _SMALL_CALLS = [
 _STRAINS = [
     _Column("normal\nms", "normal", milliseconds),
     _ratio("hard\n/ normal", "hard", "normal"),
-    _ratio("normal\n/ a tenth", "normal", "tenth"),
+    _ratio("whole\n/ a tenth", "whole", "tenth"),
     _Column("extra\nMB", "extra_bytes", lambda size: f"{size / 1e6:.1f}"),
 ]
 
