@@ -86,6 +86,7 @@ def mover(source: DType, target: DType) -> Callable[..., None]:
             to = targets[row]
             at, step = (sources[row], source_step) if sources[row] else (zero, 0)
             upcoming = sources[row + ahead] if ahead > 1 and row + ahead < rows else at + _AHEAD_BYTES
+            prefetch(upcoming + (width * step - 1))  # a strip that begins within a line ends in one more
             if target_step != target_size or width < NARROW:
                 prefetch(upcoming)
                 for i in range(width):

@@ -22,7 +22,13 @@ from roundonce.backends.cpu.kernels.lanes import (
     store,
     traced,
 )
-from roundonce.backends.cpu.kernels.machine import address_of, hidden_one, multiply_add, prefetch_bytes
+from roundonce.backends.cpu.kernels.machine import (
+    address_of,
+    hidden_one,
+    multiply_add,
+    prefetch,
+    prefetch_bytes,
+)
 from roundonce.backends.cpu.kernels.records import Ints
 from roundonce.dtypes import BFLOAT16, FLOAT16, FLOAT64, DType
 
@@ -94,6 +100,8 @@ def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bo
             totals = zeros()
             for term in range(count):
                 fetch(upcoming[term] + column * step)
+                if column == 0:  # a term that begins within a cache line ends in one more
+                    prefetch(upcoming[term] + (width * step - 1))
                 totals = plus(totals, terms[term] + column * step, step, weights + term)
             if is_first:
                 save(sums + column * sum_size, totals)
