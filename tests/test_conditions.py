@@ -123,6 +123,20 @@ def test_a_processor_with_no_vector_extensions():
     assert run_python(program, NUMBA_CPU_NAME="generic") == "generic"
 
 
+def test_the_adders_that_are_tuned_for_the_other_register_width(tmp_path):
+    program = """
+        import numpy as np, roundonce as ro
+        from roundonce.backends.cpu import target
+        from support import check, make_data
+        target.HAS_AVX512 = not target.HAS_AVX512
+        x = make_data(np.random.default_rng(0), "normal", (21, 107), "bfloat16")
+        check(ro.sum, x, 0)
+        check(ro.sum, x, 1)
+        print("checked")
+    """
+    assert run_python(program, ROUNDONCE_CACHE_DIR=str(tmp_path)) == "checked"
+
+
 def test_importing_loads_no_compiler_and_no_framework():
     program = (
         "import sys, roundonce; print({'numba', 'llvmlite', 'torch', 'ml_dtypes', 'typer'} & {*sys.modules})"
@@ -159,6 +173,7 @@ def test_the_kernels_compile_for_avx512_and_neon(triple, cpu, wide_register):
         from roundonce.backends.cpu import target
         from roundonce.dtypes import BFLOAT16, FLOAT16, FLOAT64
         target.IS_X86, target.CONVERTS_FLOAT16 = {triple.startswith("x86")}, True
+        target.HAS_AVX512 = target.IS_X86
         from roundonce.backends.cpu.kernels.compiler import optimised_module
         llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple("{triple}").create_target_machine(cpu="{cpu}", opt=3, reloc="pic")

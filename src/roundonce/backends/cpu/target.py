@@ -19,6 +19,7 @@ _IS_GENERIC = os.environ.get("NUMBA_CPU_NAME") == "generic"
 CPU: str = "generic" if _IS_GENERIC else llvm.get_host_cpu_name()
 FEATURES: str = "" if _IS_GENERIC else llvm.get_host_cpu_features().flatten()
 CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in FEATURES
+HAS_AVX512 = "+avx512f" in FEATURES
 
 
 def machine() -> Any:

@@ -8,6 +8,7 @@ more, which are only prefetched.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from roundonce.backends.cpu import target
 from roundonce.backends.cpu.kernels.compiler import helper
 from roundonce.backends.cpu.kernels.formats import element_type, to_term
 from roundonce.backends.cpu.kernels.lanes import (
@@ -45,6 +46,7 @@ class _Terms(NamedTuple):
 
     source: DType
     accumulator: DType
+    may_reorder: bool
 
     @property
     def element(self) -> Any:
@@ -52,7 +54,7 @@ class _Terms(NamedTuple):
 
     def _are_paired(self, count: int) -> bool:
         """A 32-bit word holds two bfloat16 values. It is quickest to part them with a shift and a mask."""
-        return self.source is BFLOAT16 and self.accumulator is FLOAT64 and count == WIDE
+        return self.may_reorder and self.source is BFLOAT16 and self.accumulator is FLOAT64 and count == WIDE
 
     def read(self, address: Lanes, count: int, step: Lanes | None = None) -> Lanes:
         """The lanes may be out of order, until `in_order`."""
@@ -60,7 +62,8 @@ class _Terms(NamedTuple):
             # Read whole, the vector would have to be cut up again between its two conversions.
             return concatenate([self.read(address + 2 * lane, NARROW) for lane in range(0, WIDE, NARROW)])
         if not self._are_paired(count):
-            return to_term(load(address, element_type(self.source), count, step), *self)
+            values = load(address, element_type(self.source), count, step)
+            return to_term(values, self.source, self.accumulator)
         words = [load(address + 4 * NARROW * half, I32, NARROW) for half in range(2)]
         parts = [part for word in words for part in (word << 16, word & -(1 << 16))]
         return concatenate([part.to("bitcast", F32).to("fpext", F64) for part in parts])
@@ -71,15 +74,19 @@ class _Terms(NamedTuple):
         return sums.pick([i // 16 * 16 + i % 2 * NARROW + i % 16 // 2 for i in range(WIDE)])
 
     def add(self, sums: Lanes, values: Lanes, weight: Lanes | None = None) -> Lanes:
-        if self.accumulator is not FLOAT64:
-            return sums + values
-        # On AMD's cores an addition would queue behind the conversions, while the multipliers stand idle.
-        return multiply_add(values, weight or hidden_one(), sums)
+        if weight is not None:
+            return multiply_add(values, weight, sums)
+        if self.accumulator is FLOAT64 and target.HAS_AVX512:
+            # On Zen 5 an addition would queue behind the conversions, while the multipliers stand idle.
+            # Zen 3, with AVX2, is faster adding.
+            return multiply_add(values, hidden_one(), sums)
+        return sums + values
 
 
 def _columns_adder(source: DType, accumulator: DType, lanes: int, is_gapless: bool, is_weighted: bool) -> Any:
     """Build a helper that adds some terms to as many whole vectors of columns as fit."""
-    kind = _Terms(source, accumulator)
+    # In narrower registers, putting the lanes back in order costs more than it saves.
+    kind = _Terms(source, accumulator, may_reorder=target.HAS_AVX512)
     size, sum_size = source.size, accumulator.size if accumulator.is_float else 8
     zeros = traced(lambda: constant(0, kind.element, lanes))
     save = traced(lambda sums, totals: store(sums, kind.in_order(totals)))
@@ -148,7 +155,7 @@ def weighted_rows_adder(source: DType, accumulator: DType) -> Callable[..., None
 
 def strips_adder(source: DType, accumulator: DType) -> Callable[..., None]:
     """Each row has one sum, of all the elements of its terms."""
-    size, kind = source.size, _Terms(source, accumulator)
+    size, kind = source.size, _Terms(source, accumulator, may_reorder=True)
     wide_zeros, narrow_zeros, zero = (
         traced(lambda lanes=lanes: constant(0, kind.element, lanes)) for lanes in (WIDE, NARROW, 1)
     )
