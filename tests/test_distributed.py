@@ -1,6 +1,7 @@
 """Every rank gets the bits that the reference gives in a single process."""
 
 import contextlib
+import functools
 import itertools
 
 import ml_dtypes
@@ -205,6 +206,25 @@ def test_subnormals_survive_flush_to_zero(group):
         for op in OPS:
             check_split(group, rng, op, whole, 0, around=flushing_subnormals)
         check_embedding(group, rng, whole, np.zeros(90, int), 1, around=flushing_subnormals)
+
+
+@on_ranks(2)
+def test_under_autocast_to_the_other_16_bit_type(group):
+    rng = seeded("autocast")
+    for dtype, other in ("float16", torch.bfloat16), ("bfloat16", torch.float16):
+        autocast = functools.partial(torch.autocast, "cpu", other)
+        whole = make_data(rng, "ties", (90, 3), dtype)
+        for op in OPS:
+            check_split(group, rng, op, whole, 0, around=autocast)
+        check_embedding(group, rng, whole, np.zeros(90, int), 1, around=autocast)
+
+
+@on_ranks(2)
+def test_inference_tensors_are_written_in_any_layout(group):
+    with torch.inference_mode():
+        tensor = torch.ones(3, 2).T if place(group)[0] else torch.ones(2, 3)
+    assert rod.all_reduce(tensor, group=group).tolist() == [[2] * 3] * 2
+    assert rod.reduce_scatter(tensor, torch.full((4, 3), 2.0), group=group).tolist() == [[4] * 3] * 2
 
 
 @on_ranks(2, 4)

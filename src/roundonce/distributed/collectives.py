@@ -39,7 +39,8 @@ def _run(relay: Relay, pieces: Sequence[Piece], spaces: Sequence[Tensor]) -> Non
 
 def _deliver(result: Tensor, target: Tensor) -> Tensor:
     if result is not target:
-        target.copy_(result)
+        with torch.inference_mode():  # or an inference tensor would raise here, on this rank alone
+            target.copy_(result)
     torch.autograd.graph.increment_version(target)  # lets autograd notice that a tensor it saved has changed
     return target
 

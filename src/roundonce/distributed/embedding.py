@@ -47,7 +47,8 @@ def _condense(grad: Tensor, ids: Tensor, positions: Tensor) -> tuple[Tensor, Ten
     terms, term_segments = negated(work[len(picked) : end]), all_segments[len(picked) : end]
     is_needed = ~is_open[term_segments] & bits(terms).any(1)
     plain = torch.cat([positions[~is_picked], picked[is_open[segments]]])
-    rows = torch.cat([ro.embedding(plain, grad), terms[is_needed]])
+    # Joined as bits, because autocast refuses floats of the other 16-bit type.
+    rows = torch.cat([bits(ro.embedding(plain, grad)), bits(terms[is_needed])]).view(grad.dtype)
     return rows, torch.cat([ids[plain], frequent[term_segments[is_needed]]])
 
 
