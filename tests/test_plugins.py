@@ -61,7 +61,7 @@ def test_the_guide_quotes_the_example():
 
 def test_a_plug_in_gets_what_it_claims_and_the_rest_falls_back(register):
     seen = []
-    register("rows", module(lambda plan: (seen.append(plan), exact(plan)), ["gather"], ["float16"]))
+    register("rows", module(lambda plan: seen.append(plan) or exact(plan), ["gather"], ["float16"]))
     table = np.arange(6, dtype=np.float16).reshape(3, 2)
     with ro.use(backend="rows"):
         assert {name: types for name, types in ro.supported().items() if types} == {"embedding": {"float16"}}
@@ -90,6 +90,19 @@ def test_a_plan_that_is_declined_falls_back(register):
     with ro.use(backend="never"), pytest.warns(ro.FallbackWarning, match="never .* sum of float16") as caught:
         assert [ro.sum(x, 0).tolist() for _ in range(2)] == [[3, 3]] * 2
     assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.parametrize("returned", [False, NotImplementedError, np.zeros(2)])
+def test_a_kernel_that_returns_something_else_is_no_success(register, returned):
+    register("vague", module(lambda plan: returned))
+    with ro.use(backend="vague"), pytest.raises(TypeError, match=r"vague .* reduce returned .* None"):
+        ro.sum(np.ones(3, np.float16))
+
+
+def test_a_kernels_error_names_its_plug_in(register):
+    register("broken", module(lambda plan: 1 / 0))
+    with ro.use(backend="broken"), pytest.raises(ZeroDivisionError, match="the broken back end's reduce"):
+        ro.sum(np.ones(3, np.float16))
 
 
 @pytest.mark.parametrize(

@@ -22,28 +22,41 @@ def _strings(listed: Any, what: str) -> list[str]:
 class Plugin:
     """What a plug-in's module declares."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, name: str, module: Any) -> None:
+        self.name = name
         if (version := getattr(module, "PROTOCOL", None)) != PROTOCOL:
             raise ValueError(f"its PROTOCOL is {version!r}, but this roundonce speaks protocol {PROTOCOL}")
         if not isinstance(claims := getattr(module, "TYPES", None), Mapping):
             raise TypeError('it needs TYPES, such as {"reduce": ["float16"]}')
         self.devices = _strings(getattr(module, "DEVICES", ["cpu"]), "DEVICES")
-        self.kernels: dict[str, Callable[[Any], object]] = {}
+        self._kernels: dict[str, Callable[[Any], object]] = {}
         self._types: dict[str, frozenset[DType]] = {}
         for primitive, listed in claims.items():
             if primitive not in PRIMITIVES:
                 raise ValueError(f"TYPES names {primitive!r}, but the primitives are {', '.join(PRIMITIVES)}")
             if not callable(getattr(module, primitive, None)):
                 raise TypeError(f"TYPES names {primitive}, but there is no function of that name")
-            self.kernels[primitive] = getattr(module, primitive)
+            self._kernels[primitive] = getattr(module, primitive)
             names = _strings(listed, f"TYPES[{primitive!r}]")
-            self._types[primitive] = frozenset(BY_NAME[type_named(name)] for name in names)
+            self._types[primitive] = frozenset(BY_NAME[type_named(each)] for each in names)
 
     def types(self, primitive: str) -> frozenset[DType]:
         return self._types.get(primitive, frozenset())
 
     def runs_on(self, device: str, allocator: str) -> bool:
         return device.partition(":")[0] in self.devices
+
+    def run(self, primitive: str, plan: object) -> bool:
+        """Offer a plan to a kernel, and return whether it was taken."""
+        kernel = f"the {self.name} back end's {primitive}"
+        try:
+            returned = self._kernels[primitive](plan)
+        except Exception as error:
+            error.add_note(f"raised by {kernel}")
+            raise
+        if returned is not None and returned is not NotImplemented:
+            raise TypeError(f"{kernel} returned {returned!r}; it must return None or NotImplemented")
+        return returned is None
 
 
 def installed() -> list[str]:
@@ -57,6 +70,6 @@ def load(name: str) -> Plugin | str:
     if len(entries) > 1:
         return f"the {name} plug-in is registered twice, as {' and '.join(each.value for each in entries)}"
     try:
-        return Plugin(entries[name].load())
+        return Plugin(name, entries[name].load())
     except (Exception, SystemExit) as error:  # importing a driver can end in anything
         return f"the {name} plug-in failed to load ({type(error).__name__}: {error})"

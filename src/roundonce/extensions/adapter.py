@@ -21,7 +21,7 @@ def _run_on_host(kernel: Callable[[Any], None], plan: Convert | Gather | Reduce 
 class Adapter:
     def __init__(self, plugin: Plugin, device: str, fall_back: Callable[[], None]) -> None:
         self.types, self.runs_on = plugin.types, plugin.runs_on
-        self._kernels, self._device, self._fall_back = plugin.kernels, device, fall_back
+        self._run, self._device, self._fall_back = plugin.run, device, fall_back
 
     def _buffer(self, view: View) -> public.Buffer:
         return staging.as_buffer(view, self._device)
@@ -30,7 +30,7 @@ class Adapter:
         return self._buffer(staging.beside(staging.as_numpy(plan.keys.rows).astype(np.int64), plan.out))
 
     def _offer(self, primitive: str, plan: Convert | Gather | Reduce | Scatter, offered: object) -> None:
-        if plan.out.size and self._kernels[primitive](offered) is NotImplemented:
+        if plan.out.size and not self._run(primitive, offered):
             self._fall_back()
             _run_on_host(getattr(cpu, primitive), plan)
 
