@@ -80,6 +80,14 @@ flushes = with_arithmetic(
 drops_last_terms = with_arithmetic(
     total=lambda terms, divisor, dtype: total(terms[: len(terms) // 16 * 16 or None], divisor, dtype)
 )
+counts_in_16_bits = with_arithmetic(total=lambda terms, divisor, dtype: total(terms, divisor % 2**16, dtype))
+
+
+def keeps_negative_zero(plan):
+    exact(plan)
+    out, source = plan.out.numpy(), plan.source.numpy()
+    if ((source == 0) & np.signbit(source)).all():
+        out[...] = -0.0
 
 
 def drops_last_columns(plan):
@@ -123,6 +131,9 @@ def declines_too_late(plan):
         (rounds_twice, "hard_data", "cast", "float64", "is +1.0 .* be 1.0078125"),
         (rounds_twice, "hard_data", "cast", "int64", "be 1082130432.0"),
         (rounds_twice, "hard_data", "tile_grad", "float16", "is +2048.0 .* be 2050.0"),
+        (rounds_twice, "hard_data", "mean", "float16", "is +512.0 .* be 512.5"),
+        (counts_in_16_bits, "hard_data", "mean", "float16", "be 0.25 .* 70,000 quarters"),
+        (keeps_negative_zero, "hard_data", "sum", "float16", "is +-0.0 .* negative zeros"),
         (flushes, "hard_data", "cast", "bfloat16", r"is +0.0 \(bits 0x0000.* subnormals"),
         (flushes, "hard_data", "segment_mean", "float32", "is +0.0 .* subnormals"),
         (drops_last_terms, "hard_data", "sum", "float16", "is +4992.0 .* be 5000.0"),

@@ -1,4 +1,4 @@
-"""Short columns of numbers, each built to expose one fault, and how each operator is put to work on them.
+"""Columns of numbers, each built to expose one fault, and how each operator is put to work on them.
 
 The harness and `roundonce audit` both use these. A column's terms have one sign, so that an error in ulps is
 not magnified by cancellation.
@@ -21,9 +21,9 @@ class Column(NamedTuple):
     repeats: int = 1  # of each value
 
     @property
-    def widths(self) -> tuple[int, int]:
+    def widths(self) -> tuple[int, ...]:
         """Kernels take one way for a lone column, and another across rows, with a tail past the vectors."""
-        return 1, 19 if self.repeats < 100 else 3
+        return (1,) if self.repeats > 2**16 else (1, 19 if self.repeats < 100 else 3)
 
     def array(self, dtype: DType, width: int) -> Array:
         return np.repeat(self.values, self.repeats)[:, None].repeat(width, 1).astype(dtype.name)
@@ -45,7 +45,9 @@ def _terms(dtype: DType) -> Iterator[Column]:
         return
     top = 2**dtype.precision  # adding 1 to it is a tie
     yield Column("5,000 ones", (1,), 5000)
-    yield Column("a sum just past a tie", (top, 1, max(2.0**-100, _smallest(dtype))))
+    # With four terms, the mean is just past a tie too.
+    yield Column("a sum just past a tie", (top, 1, max(2.0**-100, _smallest(dtype)), 0))
+    yield Column("negative zeros", (-0.0, -0.0))
     yield Column("small terms that add up", (top, 1, 1, 1))
     for wider in (FLOAT32, FLOAT64):
         if wider.size > dtype.size and (lost := top * 2.0**-wider.precision) >= _smallest(dtype):
@@ -97,6 +99,8 @@ class Form(NamedTuple):
             return _values_to_cast(dtype, as_dtype(self.variant))
         if self.operator == "index_put_grad" and not self.sums:
             return iter([Column("three overwrites of one element", (1,), 3)])
+        if self.operator in ("sum", "mean", "segment_mean") and dtype.is_float:
+            return iter([*_terms(dtype), Column("70,000 quarters", (0.25,), 70_000)])  # past a 16-bit count
         return _terms(dtype) if self.sums else _values_to_move(dtype)
 
     def ids_for(self, x: Array) -> Array:
