@@ -165,6 +165,11 @@ def test_embedding(rng, shape, index_type, sparse, padding, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:Accumulating with FP16")
+def test_cast_takes_the_older_type_constants():
+    older = paddle.base.core.VarDesc.VarType.FP16
+    assert ours.cast(paddle.ones([1]), older).dtype == paddle.float16
+
+
 def test_an_optimiser_takes_the_sparse_gradient():
     layer = ours.Embedding(3, 1, sparse=True, dtype="bfloat16", weight_attr=paddle.nn.initializer.Constant(0))
     layer(paddle.ones([5000], "int64")).backward()

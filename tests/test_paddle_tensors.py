@@ -30,6 +30,17 @@ def test_views_are_read_where_they_lie_call_after_call():
         assert_same_bits(Paddle.to_numpy(ro.sum(view, 1)), expected)
 
 
+@pytest.mark.parametrize("retain", [False, True])
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_second_backward_pass_is_an_error_not_a_crash(retain, which):
+    grad = tracked(paddle.ones([3]))
+    results = ro.index_put_grad(grad, ([1],), (1,))
+    results[0].backward(retain_graph=retain)
+    with pytest.raises(OSError, match="second backward pass through this index_put_grad"):
+        results[which].backward()
+    assert grad.grad.tolist() == [1, 0, 1]
+
+
 def test_out_may_be_a_view_and_autograd_notices_the_write():
     whole, weight = paddle.zeros([2, 3]), tracked(paddle.ones([2, 3]))
     product = (weight * whole).sum()

@@ -12,6 +12,21 @@ from roundonce.frontends import paddle as frontend
 from roundonce.frontends.blank import Blank, type_name
 
 
+@dataclass
+class _OneBackwardPass:
+    """A hook. Paddle frees a PyLayer after one pass, even with retain_graph, and crashes in the next."""
+
+    operator: str
+    has_run: bool = False
+
+    def __call__(self, grad: Any) -> None:
+        if self.has_run:
+            raise RuntimeError(
+                f"Paddle cannot run a second backward pass through this {self.operator}, even with "
+                "retain_graph=True; add the losses up first, or run the forward pass again"
+            )
+
+
 @dataclass(frozen=True)
 class _Paddle:
     device: str
@@ -23,8 +38,13 @@ class _Paddle:
             with paddle.no_grad():
                 return operation.run()
         tensors = [vars(operation)[name] for name in wanted]
-        found = _Layer.apply(self, operation, tuple(wanted), *tensors)  # type: ignore[no-untyped-call]
-        placed = operation.placed(found if isinstance(found, tuple | list) else [found])
+        guard = _OneBackwardPass(operation.name)
+        found = _Layer.apply(self, operation, tuple(wanted), guard, *tensors)  # type: ignore[no-untyped-call]
+        results = found if isinstance(found, tuple | list) else [found]
+        for result in results:
+            if not result.stop_gradient:
+                result.register_hook(guard)
+        placed = operation.placed(results)
         return placed if operation.result_count > 1 else placed[0]
 
     def zeros(self, like: Blank) -> Any:
@@ -35,10 +55,17 @@ class _Layer(paddle.autograd.PyLayer):
     """It is given only the tensors that need a gradient, and returns only the results that are not None."""
 
     @staticmethod
-    def forward(ctx: Any, on: _Paddle, operation: Operation, wanted: tuple[str, ...], *tracked: Any) -> Any:
+    def forward(
+        ctx: Any,
+        on: _Paddle,
+        operation: Operation,
+        wanted: tuple[str, ...],
+        guard: _OneBackwardPass,
+        *tracked: Any,
+    ) -> Any:
         present = operation.present(operation.run())
         ctx.on, ctx.operation, ctx.wanted = on, operation.blank(), wanted
-        ctx.settings = registry.current_settings()
+        ctx.settings, ctx.guard = registry.current_settings(), guard
         needed = operation.needed_for(wanted)
         ctx.versions = [None if array is None else array.inplace_version for array in needed]
         ctx.save_for_backward(*[array for array in needed if array is not None])
@@ -57,6 +84,7 @@ class _Layer(paddle.autograd.PyLayer):
         placed = ctx.operation.placed(grads)
         with registry.applying(ctx.settings):
             gradients = ctx.operation.restored(needed).gradients(ctx.on, ctx.wanted, *placed)
+        ctx.guard.has_run = True
         return tuple([gradients[name] for name in ctx.wanted])
 
 

@@ -21,6 +21,8 @@ def check_tensor(value: Any, name: str) -> None:
 def as_type(dtype: Any) -> Any:
     """Read a type as Paddle does, for which "uint16" is bfloat16."""
     try:
+        if isinstance(dtype, paddle.base.core.VarDesc.VarType):
+            return paddle.pir.core.vartype_to_datatype[dtype]
         return dtype if isinstance(dtype, paddle.dtype) else convert_np_dtype_to_dtype_(dtype)
     except (KeyError, TypeError, ValueError):
         raise TypeError(f"dtype must be one of Paddle's types, not {dtype!r}") from None
