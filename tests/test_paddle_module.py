@@ -164,12 +164,19 @@ def test_embedding(rng, shape, index_type, sparse, padding, dtype):
     assert_same_bits(array(found), expected)
 
 
-@pytest.mark.filterwarnings("ignore:Accumulating with FP16")
 def test_cast_takes_the_older_type_constants():
     older = paddle.base.core.VarDesc.VarType.FP16
     assert ours.cast(paddle.ones([1]), older).dtype == paddle.float16
 
 
+def test_a_second_backward_pass_by_frequency_is_an_error_not_a_crash():
+    rows = ours.Embedding(2, 1, scale_grad_by_freq=True)(paddle.ones([3], "int64"))
+    rows.backward(retain_graph=True)
+    with pytest.raises(OSError, match="second backward pass through this embedding"):
+        rows.backward()
+
+
+@pytest.mark.filterwarnings("ignore:Accumulating with FP16")
 def test_an_optimiser_takes_the_sparse_gradient():
     layer = ours.Embedding(3, 1, sparse=True, dtype="bfloat16", weight_attr=paddle.nn.initializer.Constant(0))
     layer(paddle.ones([5000], "int64")).backward()

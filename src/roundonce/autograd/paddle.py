@@ -7,24 +7,10 @@ import paddle
 
 from roundonce import registry
 from roundonce.autograd.operation import Operation, is_float
+from roundonce.autograd.paddle_guard import OneBackwardPass
 from roundonce.autograd.reading import Reading
 from roundonce.frontends import paddle as frontend
 from roundonce.frontends.blank import Blank, type_name
-
-
-@dataclass
-class _OneBackwardPass:
-    """A hook. Paddle frees a PyLayer after one pass, even with retain_graph, and crashes in the next."""
-
-    operator: str
-    has_run: bool = False
-
-    def __call__(self, grad: Any) -> None:
-        if self.has_run:
-            raise RuntimeError(
-                f"Paddle cannot run a second backward pass through this {self.operator}, even with "
-                "retain_graph=True; add the losses up first, or run the forward pass again"
-            )
 
 
 @dataclass(frozen=True)
@@ -38,12 +24,10 @@ class _Paddle:
             with paddle.no_grad():
                 return operation.run()
         tensors = [vars(operation)[name] for name in wanted]
-        guard = _OneBackwardPass(operation.name)
+        guard = OneBackwardPass(operation.name)
         found = _Layer.apply(self, operation, tuple(wanted), guard, *tensors)  # type: ignore[no-untyped-call]
         results = found if isinstance(found, tuple | list) else [found]
-        for result in results:
-            if not result.stop_gradient:
-                result.register_hook(guard)
+        guard.watch(*results)
         placed = operation.placed(results)
         return placed if operation.result_count > 1 else placed[0]
 
@@ -60,7 +44,7 @@ class _Layer(paddle.autograd.PyLayer):
         on: _Paddle,
         operation: Operation,
         wanted: tuple[str, ...],
-        guard: _OneBackwardPass,
+        guard: OneBackwardPass,
         *tracked: Any,
     ) -> Any:
         present = operation.present(operation.run())

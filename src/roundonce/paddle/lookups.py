@@ -10,6 +10,7 @@ from paddle.nn.functional.input import embedding_renorm_
 import roundonce as ro
 from roundonce import registry
 from roundonce.arguments import as_int
+from roundonce.autograd.paddle_guard import OneBackwardPass
 from roundonce.ops.call import Array
 from roundonce.paddle.arguments import aliases, check_tensor
 
@@ -50,8 +51,11 @@ class _LookupByFrequency(paddle.autograd.PyLayer):
     """A lookup that gives each row the mean of its gradients. Scaling their sum would round twice."""
 
     @staticmethod
-    def forward(context: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Array:
+    def forward(
+        context: Any, ids: Tensor, weight: Tensor, padding: int | None, guard: OneBackwardPass
+    ) -> Array:
         context.save_for_backward(ids)
+        context.guard = guard
         context.rows, context.padding, context.settings = len(weight), padding, registry.current_settings()
         return ro.embedding(ids, weight, padding_idx=padding, zero_padding=True)
 
@@ -60,7 +64,10 @@ class _LookupByFrequency(paddle.autograd.PyLayer):
         (ids,), (grad,) = context.saved_tensor(), grads
         with registry.applying(context.settings):
             means = ro.segment_mean(grad.unsqueeze(0).flatten(0, -2), ids.flatten(), context.rows)
-            return None, means if context.padding is None else ro.index_put(means, (context.padding,), 0)
+            if context.padding is not None:
+                means = ro.index_put(means, (context.padding,), 0)
+        context.guard.has_run = True
+        return None, means
 
 
 @aliases(x="input")
@@ -93,7 +100,10 @@ def embedding(
         if max_norm:
             _limit_norms(_used_rows(x, weight), weight, max_norm, norm_type)
         if scale_grad_by_freq:
-            return _LookupByFrequency.apply(x, weight, padding)  # type: ignore[no-untyped-call]
+            guard = OneBackwardPass("embedding")
+            rows = _LookupByFrequency.apply(x, weight, padding, guard)  # type: ignore[no-untyped-call]
+            guard.watch(rows)
+            return rows
         if sparse and weight.dtype != paddle.float16:  # of which Paddle's CPU build has no sparse gradient
             return _sparse_lookup(x, weight, padding)
     return ro.embedding(x, weight, padding_idx=padding, zero_padding=True)
