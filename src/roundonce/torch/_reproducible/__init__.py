@@ -9,7 +9,7 @@ from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
 from roundonce.torch._dispatcher import REPRODUCIBLE, standing_in, standing_in_everywhere
 from roundonce.torch._reproducible import catalogue, refusing
-from roundonce.torch._reproducible.truncating import truncating_our_way
+from roundonce.torch._reproducible.choices import one_choice_everywhere
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def _in_force() -> Iterator[None]:
         stack.enter_context(standing_in_everywhere(REPRODUCIBLE, catalogue.for_kernel))
         stack.enter_context(standing_in(REPRODUCIBLE, catalogue.for_composites() | catalogue.for_factories()))
         stack.enter_context(standing_in(REPRODUCIBLE, catalogue.before_autograd(), at_autograd=True))
-        stack.enter_context(truncating_our_way())
+        stack.enter_context(one_choice_everywhere())
         # Compiled code and the fused transformer layers call no operator that we could see.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
