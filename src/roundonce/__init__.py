@@ -6,7 +6,8 @@ The names in `__all__` are the public interface.
 from roundonce import nn
 from roundonce._autograd import public as _public
 from roundonce._core.threads import get_num_threads, set_num_threads
-from roundonce._dispatch.registry import supported, use
+from roundonce._dispatch.settings import use
+from roundonce._dispatch.support import supported
 from roundonce._ops import arithmetic as _arithmetic  # noqa: F401
 from roundonce._ops import bags as _bags
 from roundonce._ops import cast as _cast

@@ -184,7 +184,7 @@ def on_an_xpu():
 
     with (
         mock.patch.multiple(frontend, device=device, to_device=to_device, identify=lambda array: (None, 0)),
-        mock.patch("roundonce._dispatch.registry._warned", set()),
+        mock.patch("roundonce._dispatch.fallback._warned", set()),
     ):
         yield
 

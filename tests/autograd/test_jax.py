@@ -148,11 +148,11 @@ def test_a_device_with_no_back_end_follows_fallback(wrap):
     # The CPU then counts as an accelerator.
     with (
         mock.patch.object(jax_running, "HOST", "none"),
-        mock.patch("roundonce._dispatch.registry._warned", set()),
+        mock.patch("roundonce._dispatch.fallback._warned", set()),
     ):
-        choose = ro._dispatch.registry.choose
+        choose = ro._dispatch.support.choose
         with mock.patch(
-            "roundonce._dispatch.registry.choose",
+            "roundonce._dispatch.support.choose",
             lambda op, dtype, on, by: choose(op, dtype, "tpu" if by == "JAX" else on, by),
         ):
             with ro.use(fallback="error"), pytest.raises(ro.UnsupportedError, match="sum of bfloat16 on tpu"):

@@ -1,4 +1,4 @@
-"""Judging a framework's stock calls, the census, and the user's line."""
+"""Checking a chip's support of stock calls, the call counts, and the user's line."""
 
 import contextlib
 import re
@@ -13,14 +13,15 @@ import torch
 import roundonce as ro
 import roundonce.torch
 from roundonce._core.places import Place, users_place
-from roundonce._dispatch import census, chip, profiles, registry
+from roundonce._dispatch import call_counts, chip, profiles
+from roundonce._dispatch.settings import applying, current_settings
 
 THERE = Place("/models/train.py", 12)
 
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(registry, "_warned", set())
+    monkeypatch.setattr("roundonce._dispatch.fallback._warned", set())
 
 
 @pytest.fixture
@@ -63,16 +64,16 @@ def test_a_warning_can_be_filtered_by_the_users_module():
 
 
 def test_a_stock_call_follows_the_fallback_setting():
-    assert not chip.is_judging()
+    assert not chip.is_checking()
     with ro.use(profile="kl2"):
-        assert chip.is_judging()
+        assert chip.is_checking()
         with recording() as caught:
             with ro.use(fallback="silent"):
-                chip.judge("set_value", "index_put", "float16", THERE)
+                chip.check_support("set_value", "index_put", "float16", THERE)
             for dtype in ("float32", "complex64", "complex64"):
-                chip.judge("set_value", "index_put", dtype, THERE)
+                chip.check_support("set_value", "index_put", dtype, THERE)
         with ro.use(fallback="error"), pytest.raises(ro.UnsupportedError, match="take log_grad of float16"):
-            chip.judge("log_grad", "log_grad", "float16", THERE)
+            chip.check_support("log_grad", "log_grad", "float16", THERE)
     message = "the kl2 profile does not take index_put of complex64; computing it on the CPU"
     assert [(str(each.message), each.filename, each.lineno) for each in caught] == [(message, *THERE)]
 
@@ -86,7 +87,7 @@ def test_calls_without_an_operator_warn_once_for_each_profile():
             ("kl3", "warn", "relu"),
         ]:
             with ro.use(profile=profile, fallback=fallback):
-                chip.judge(call, None, "bfloat16", THERE)
+                chip.check_support(call, None, "bfloat16", THERE)
     pattern = r"the (\w+) profile cannot say whether the chip takes (\w+) .* `roundonce run --profile` lists"
     found = [re.match(pattern, str(each.message)).groups() for each in caught]
     assert found == [("kl2", "add"), ("kl3", "relu")]
@@ -95,46 +96,46 @@ def test_calls_without_an_operator_warn_once_for_each_profile():
 def test_the_blocklist_bars_a_gradient_with_its_operator(tally, monkeypatch):
     monkeypatch.setenv("ROUNDONCE_BLOCKLIST", "matmul,sum")
     for operator in ("matmul_grad", "sum_grad"):
-        chip.judge(operator, operator, "float32", THERE)
+        chip.check_support(operator, operator, "float32", THERE)
     assert tally.counts()[:2] == (1, {("matmul_grad", "float32", THERE): 1})
 
 
-def test_the_census_counts_every_thread_and_does_not_warn(tally):
+def test_call_counts_take_every_thread_and_does_not_warn(tally):
     def calls(_):
-        assert chip.is_judging()
-        chip.judge("matmul", "matmul", "float16", THERE)
-        chip.judge("linear", "matmul", "bfloat16", THERE)
-        chip.judge("add", None, "float32", THERE)
+        assert chip.is_checking()
+        chip.check_support("matmul", "matmul", "float16", THERE)
+        chip.check_support("linear", "matmul", "bfloat16", THERE)
+        chip.check_support("add", None, "float32", THERE)
 
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(2) as pool:
         list(pool.map(calls, range(3)))
     assert tally.counts() == (3, {("matmul", "bfloat16", THERE): 3}, {("add", "float32", THERE): 3}, [])
 
 
-def test_the_census_counts_our_own_calls_even_if_they_were_replayed_before():
+def test_call_counts_take_our_own_calls_even_if_they_were_replayed_before():
     wide, narrow = np.ones(3), np.ones(3, np.float32)
     for block in (contextlib.nullcontext(), chip.counting(profiles.load("kl2"))):
         with block as tally:
             for _ in range(70):
                 ro.sum(wide), ro.sum(narrow)
     assert tally.counts()[:2] == (70, {("sum", "float64", here(1)): 70})
-    assert not chip.is_judging()
+    assert not chip.is_checking()
 
 
 def test_our_own_gradient_is_counted_by_its_key(tally):
     x = np.ones(2, np.float16)
-    with census.in_backward("log", THERE):
+    with call_counts.in_backward("log", THERE):
         ro.log(x)
     ro.log(x)
     assert tally.counts()[:2] == (1, {("log_grad", "float16", THERE): 1})
 
 
-def test_nothing_is_judged_within_a_stand_in(tally):
+def test_nothing_checks_support_within_a_stand_in(tally):
     x = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     with ro.use(profile="kl2", fallback="error"):
-        with registry.applying(chip.unjudged(registry.current_settings())):
-            assert not chip.is_judging()
-            chip.judge("tile", "tile", "bfloat16", THERE)
+        with applying(chip.unchecked(current_settings())):
+            assert not chip.is_checking()
+            chip.check_support("tile", "tile", "bfloat16", THERE)
             y = ro.tile(x, 2)
         y.backward(torch.ones_like(y))
     assert (x.grad.tolist(), tally.counts()) == ([2, 2], (0, {}, {}, []))

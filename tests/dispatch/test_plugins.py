@@ -23,7 +23,7 @@ from roundonce._arrays import numpy as numpy_frontend
 from roundonce._cli import app
 from roundonce._core import plans
 from roundonce._core.dtypes import FLOAT32
-from roundonce._dispatch import registry
+from roundonce._dispatch import support
 from roundonce.testing._cases import RECORDS
 from roundonce.testing._generator import OneTypeGenerator
 
@@ -236,7 +236,7 @@ def test_a_plug_in_of_the_first_release_meets_nothing_newer(register):
             assert_same_bits(call(), reference(call))
 
     with ro.use(backend="old", fallback="silent"):
-        adapter, _ = registry.choose("sum", FLOAT32, "cpu", "NumPy")
+        adapter, _ = support.choose("sum", FLOAT32, "cpu", "NumPy")
         rows, total = np.float32([[2, 3], [5, 7]]), np.zeros((1, 2), np.float32)
         table, out = numpy_frontend.view(rows, "rows"), numpy_frontend.view(total, "total")
         adapter.reduce(plans.Reduce(out.permute([1]), table, 1, factor=table))

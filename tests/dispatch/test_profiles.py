@@ -15,7 +15,8 @@ from typer.testing import CliRunner
 
 import roundonce as ro
 from roundonce._cli import app
-from roundonce._dispatch import profiles, registry
+from roundonce._dispatch import profiles
+from roundonce._dispatch.settings import DEFAULTS, applying, current_settings, for_gradient
 
 H = {"float32", "float16", "bfloat16"}
 F, FH = {"float32"}, {"float32", "float16"}
@@ -64,7 +65,7 @@ KL3 |= {operator: types for operator, (types, _) in KL3_PAIRS.items()}
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(registry, "_warned", set())
+    monkeypatch.setattr("roundonce._dispatch.fallback._warned", set())
 
 
 @pytest.fixture
@@ -228,23 +229,23 @@ def test_a_gradient_that_is_left_out_takes_what_computes_it(write):
     }
 
 
-def test_only_the_operators_own_backward_pass_is_judged_by_its_gradients_key():
-    assert profiles.for_gradient(registry.DEFAULTS, "matmul") is registry.DEFAULTS
+def test_only_the_operators_own_backward_pass_checks_support_by_its_gradients_key():
+    assert for_gradient(DEFAULTS, "matmul") is DEFAULTS
     with ro.use(profile="kl2"):
-        settings = registry.current_settings()
-    assert profiles.for_gradient(settings, "sum") is settings
-    backward = profiles.for_gradient(settings, "log")
+        settings = current_settings()
+    assert for_gradient(settings, "sum") is settings
+    backward = for_gradient(settings, "log")
     assert [backward.profile.key(each) for each in ("log", "sin")] == ["log_grad", "sin"]
-    with registry.applying(backward):
+    with applying(backward):
         assert ro.supported() == BOTH | KL2 | {"log": F}
 
 
 def test_settings_with_a_profile_are_a_value():
     with ro.use(profile="kl2"):
-        settings = registry.current_settings()
+        settings = current_settings()
     copy = pickle.loads(pickle.dumps(settings))
     assert len({settings, copy}) == 1
-    with registry.applying(copy):
+    with applying(copy):
         assert ro.supported() == BOTH | KL2
 
 

@@ -102,7 +102,7 @@ def test_a_result_that_cannot_be_allocated(group):
 def test_a_failure_at_any_step_is_raised_on_all(group, name):
     """Each allocation and each sum of one rank fails in turn, until the call has none left."""
     (rank, size), function = place(group), getattr(rod, name)
-    for target, attribute in [(torch, "empty_strided"), (ro._dispatch.registry, "choose")]:
+    for target, attribute in [(torch, "empty_strided"), (ro._dispatch.support, "choose")]:
         original, step, failed = getattr(target, attribute), 0, True
         while failed:
             arguments, turns = good_arguments(function, size), iter(range(10**6))

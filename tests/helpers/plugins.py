@@ -11,7 +11,7 @@ from roundonce._backends import reference
 from roundonce._core import plans
 from roundonce._core.dtypes import BY_NAME
 from roundonce._core.views import View
-from roundonce._dispatch import catalogue, registry
+from roundonce._dispatch import catalogue
 from roundonce._dispatch.plugins import PRIMITIVES
 
 
@@ -56,7 +56,7 @@ def register(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
         return name
 
-    monkeypatch.setattr(registry, "_warned", set())
+    monkeypatch.setattr("roundonce._dispatch.fallback._warned", set())
     _forget()
     yield register
     _forget()

@@ -9,7 +9,7 @@ import torch
 from support import assert_same_bits, reference
 
 from roundonce._arrays import frontend_of
-from roundonce._dispatch import registry
+from roundonce._dispatch import support as support_table
 
 # A framework's very first call has no pattern, and would add one to a test's count.
 for array in (np.ones(1), torch.ones(1)):
@@ -19,7 +19,7 @@ for array in (np.ones(1), torch.ones(1)):
 @contextlib.contextmanager
 def planned_calls():
     """Give a list that grows with each call that is planned, and so has its back end chosen."""
-    with mock.patch.object(registry, "choose", wraps=registry.choose) as choose:
+    with mock.patch.object(support_table, "choose", wraps=support_table.choose) as choose:
         yield choose.call_args_list
 
 

@@ -158,7 +158,7 @@ def test_a_profile_sees_the_backward_pass_of_any_type(block, dtype):
 def test_warnings_point_at_the_users_forward_line(block):
     layer, x = paddle.nn.Linear(2, 2).to(dtype="bfloat16"), ones([2])
     with (
-        mock.patch("roundonce._dispatch.registry._warned", set()),
+        mock.patch("roundonce._dispatch.fallback._warned", set()),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -173,10 +173,10 @@ def test_warnings_point_at_the_users_forward_line(block):
 @BLOCKS
 def test_each_stock_call_counts_once_and_ours_within_it_not_at_all(block):
     x = ones([2, 2], "float16")
-    with chip.counting(profiles.load("kl2")) as census, block():
+    with chip.counting(profiles.load("kl2")) as tally, block():
         first, second = (x * 2).exp().split(2)
         ro.log(first + second).backward()
-    counts = census.counts()
+    counts = tally.counts()
     assert {entry[:2]: calls for entry, calls in counts.refused.items()} == {
         (name, "float16"): 1 for name in ("exp", "exp_grad", "log_grad")
     }

@@ -8,7 +8,7 @@ import torch
 
 from roundonce._autograd import DEFINITIONS
 from roundonce._core import lazy
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import Settings, applying, current_settings
 
 # The compiler imports this module as it is, but these register operators, which must not be cut short.
 _torch = lazy.module("roundonce._autograd.torch")
@@ -17,7 +17,7 @@ _torch_ops = lazy.module("roundonce._autograd.torch_ops")
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(operator: str, settings: str, args: Any, keywords: dict[str, Any]) -> Any:
-    with registry.applying(_torch_ops.settings_from_text(settings)):
+    with applying(_torch_ops.settings_from_text(settings)):
         return _torch.call(DEFINITIONS[operator](*args, **keywords), keywords.get("out"))
 
 
@@ -34,7 +34,7 @@ def _type_name(dtype: Any) -> str:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _settings_text(*fields: Any) -> str:
     # Past the cache, since PyTorch 2.6 hands over a frozenset as a set.
-    return str(_torch_ops.settings_as_text.__wrapped__(registry.Settings(*fields)))
+    return str(_torch_ops.settings_as_text.__wrapped__(Settings(*fields)))
 
 
 def _storable(value: Any) -> Any:
@@ -48,7 +48,7 @@ def trace(operator: str, eager: Callable[..., Any], data: Any, args: Any, keywor
     if not isinstance(data, torch.Tensor):
         return _outside_the_graph(eager, args, keywords)
     # Reading each setting here makes the compiler guard on it.
-    settings = _settings_text(*registry.current_settings())
+    settings = _settings_text(*current_settings())
     return _node(
         operator, settings, [_storable(each) for each in args], {k: _storable(v) for k, v in keywords.items()}
     )

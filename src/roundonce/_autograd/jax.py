@@ -16,7 +16,7 @@ from roundonce._autograd.jax_running import Call, run_compiled, run_now
 from roundonce._autograd.jax_sharding import agreeing, result_types
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import Array, ShapeDtype, is_float, shape_dtype, type_name
-from roundonce._dispatch import profiles, registry
+from roundonce._dispatch.settings import applying, current_settings, for_gradient
 from roundonce._ops.batching import Batch
 from roundonce._ops.cast import Cast
 from roundonce._ops.checks import Widest
@@ -63,7 +63,7 @@ class _Jax:
         )
         static = operation.map_arrays(lambda each, *_: each if _is_constant(each) else shape_dtype(each))
         operands = agreeing([each for each in operation.arrays() if not _is_constant(each)])
-        outputs = _primitive.bind(*operands, call=Call(static, registry.current_settings(), results))
+        outputs = _primitive.bind(*operands, call=Call(static, current_settings(), results))
         placed = operation.placed(outputs)
         return placed if operation.result_count > 1 else placed[0]
 
@@ -113,7 +113,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple
         return outputs, zeros
     if not call.operation.is_linear:
         return outputs, _derivative.bind(*arrays, *given.values(), call=call, wanted=tuple(given))
-    with registry.applying(call.settings):
+    with applying(call.settings):
         found = call.operation.present(_operation(call, arrays).jvp(_JAX, given))
     return outputs, [
         each if is_float(type_name(each)) else zero for each, zero in zip(found, zeros, strict=True)
@@ -128,7 +128,7 @@ def _gradients(
     grads = call.operation.placed(
         [None if isinstance(each, ad.Zero) else jnp.asarray(each) for each in cotangents]
     )
-    with registry.applying(profiles.for_gradient(call.settings, call.operation.supported_as())):
+    with applying(for_gradient(call.settings, call.operation.supported_as())):
         gradients = _operation(call, arrays).vjp(_JAX, wanted, *grads)
     return {name: gradients[name] for name in wanted}
 
@@ -157,7 +157,7 @@ def _refuse_forward_mode(*operands: Any, call: Call, wanted: Sequence[str]) -> N
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, call: Call) -> tuple[Any, Any]:
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
     all_axes = call.per_array(axes, [None] * len(call.operation.arrays()))
-    with registry.applying(call.settings):
+    with applying(call.settings):
         results = Batch(_JAX, size).apply(_operation(call, arrays), all_axes)
     outputs = [jnp.asarray(result) for result in results if result is not None]
     return outputs, [0] * len(outputs)

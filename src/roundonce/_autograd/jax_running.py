@@ -15,8 +15,9 @@ from roundonce._autograd.jax_sharding import placement
 from roundonce._core.dtypes import BY_NAME
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import numpy_address
-from roundonce._dispatch import registry
+from roundonce._dispatch import support
 from roundonce._dispatch.catalogue import HOST
+from roundonce._dispatch.settings import Settings, applying
 from roundonce._ops.checks import check_size
 from roundonce._ops.operation import Operation
 from roundonce._ops.running import run
@@ -33,7 +34,7 @@ class Call:
     """
 
     operation: Operation
-    settings: registry.Settings
+    settings: Settings
     results: tuple[jax.ShapeDtypeStruct | None, ...]
 
     def __repr__(self) -> str:
@@ -55,7 +56,7 @@ class Call:
 
 def _fill(call: Call, outputs: Sequence[NDArray[Any]], arrays: Sequence[Any]) -> None:
     operation = call.on([np.asarray(array) for array in arrays])
-    with registry.applying(call.settings):
+    with applying(call.settings):
         if operation.result_count == 1:
             run(operation, outputs[0])
             return
@@ -83,8 +84,8 @@ def _allow_fallback(call: Call, platform: str) -> None:
     """Warn or refuse, as the settings say, unless the arrays are on the host."""
     if platform != HOST:
         dtype = BY_NAME[type_name(call.operation.data_array())]
-        with registry.applying(call.settings):
-            registry.choose(call.operation.supported_as(), dtype, platform, NAME)
+        with applying(call.settings):
+            support.choose(call.operation.supported_as(), dtype, platform, NAME)
 
 
 def run_now(*arrays: Any, call: Call) -> list[Any]:

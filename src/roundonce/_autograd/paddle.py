@@ -10,7 +10,8 @@ from roundonce._arrays import paddle as frontend
 from roundonce._autograd.paddle_graph import recorded
 from roundonce._core.places import Place, users_place
 from roundonce._core.shape_dtype import ShapeDtype, is_float, shape_dtype, type_name
-from roundonce._dispatch import census, profiles, registry
+from roundonce._dispatch import call_counts
+from roundonce._dispatch.settings import applying, current_settings, for_gradient
 from roundonce._ops.operands import adopt
 from roundonce._ops.operation import Operation
 from roundonce._ops.running import run
@@ -37,7 +38,7 @@ class _Paddle:
         if not floats:
             return found
         needed = operation.needed_for(wanted)
-        line = users_place() if census.current else None
+        line = users_place() if call_counts.current else None
         vjp = functools.partial(self._vjp, operation.abstract(), needed, wanted, floats, line)
         names = [name for name, _ in operation.named_arrays()]
         read = [(name, each) for name, each in zip(names, needed, strict=True) if each is not None]
@@ -58,8 +59,8 @@ class _Paddle:
         placed, operator = [None] * abstract.result_count, abstract.supported_as()
         for (place, like), grad in zip(floats.items(), grads, strict=True):
             placed[place] = self.zeros(like) if grad is None else grad
-        settings = profiles.for_gradient(registry.current_settings(), operator)
-        with registry.applying(settings), census.in_backward(operator, line):
+        settings = for_gradient(current_settings(), operator)
+        with applying(settings), call_counts.in_backward(operator, line):
             gradients = abstract.restored(needed).vjp(self, wanted, *placed)
         return [gradients[name] for name in wanted]
 

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import paddle
 
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import Settings, applying, current_settings
 
 # Takes the results' gradients, with None for one that was not used, and returns the inputs'.
 Vjp: TypeAlias = Callable[..., Sequence[Any]]
@@ -60,12 +60,12 @@ def raising_as_hooks_did() -> Iterator[None]:
 
 def on_gradient(tensor: Any, hook: Callable[[Any], Any]) -> None:
     """Call a hook, under the settings now in force, whenever a backward pass reaches a tensor."""
-    tensor._register_grad_hook(functools.partial(_run_hook, hook, registry.current_settings()))
+    tensor._register_grad_hook(functools.partial(_run_hook, hook, current_settings()))
 
 
-def _run_hook(hook: Callable[[Any], Any], settings: registry.Settings, grad: Any) -> Any:
+def _run_hook(hook: Callable[[Any], Any], settings: Settings, grad: Any) -> Any:
     try:
-        with registry.applying(settings):
+        with applying(settings):
             return hook(grad)
     except BaseException as error:
         if _thread.failures is not None:

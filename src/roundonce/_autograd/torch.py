@@ -19,7 +19,7 @@ from roundonce._autograd.torch_ops import (
 )
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import ShapeDtype
-from roundonce._dispatch import profiles, registry
+from roundonce._dispatch.settings import Settings, applying, current_settings, for_gradient
 from roundonce._ops.batching import Batch
 from roundonce._ops.operands import adopt
 from roundonce._ops.operation import Gradients, Operation
@@ -33,7 +33,7 @@ class _PyTorch:
 
     def apply(self, operation: Operation) -> Any:
         if frontend.is_transformed() and not self.in_dispatcher:
-            call = _Call(operation.abstract(), registry.current_settings())
+            call = _Call(operation.abstract(), current_settings())
             outputs = _Transformed.apply(call, *operation.arrays())  # type: ignore[no-untyped-call]
         else:
             outputs = OPS[type(operation)](*to_arguments(operation))
@@ -58,7 +58,7 @@ class _PyTorch:
 @dataclass(frozen=True)
 class _Call:
     operation: Operation  # abstract
-    settings: registry.Settings
+    settings: Settings
 
 
 def _as_its_gradient(array: torch.Tensor, *_: Any) -> ShapeDtype:
@@ -66,7 +66,7 @@ def _as_its_gradient(array: torch.Tensor, *_: Any) -> ShapeDtype:
     return ShapeDtype(tuple(array.shape), str(frontend.gradient_type(array)).removeprefix("torch."))
 
 
-def _save(ctx: Any, operation: Operation, settings: registry.Settings) -> None:
+def _save(ctx: Any, operation: Operation, settings: Settings) -> None:
     wanted = [name for name, array in operation.named_arrays() if array.requires_grad]
     ctx.call, ctx.wanted = _Call(operation.map_arrays(_as_its_gradient), settings), wanted
     ctx.on = _PyTorch(operation.data_array().device)
@@ -80,7 +80,7 @@ def _gradients(ctx: Any, grads: Sequence[torch.Tensor | None]) -> Gradients:
     given = from_outputs(operation, grads) if operation.result_count > 1 else grads
     if all(grad is None for grad in given):
         return {}
-    with registry.applying(profiles.for_gradient(ctx.call.settings, operation.supported_as())):
+    with applying(for_gradient(ctx.call.settings, operation.supported_as())):
         gradients = operation.vjp(ctx.on, ctx.wanted, *given)
     arrays = dict(operation.named_arrays())
     return {name: _as_tensor(gradients[name], arrays[name].shape) for name in ctx.wanted}
@@ -93,8 +93,8 @@ def _as_tensor(gradient: Any, shape: Shape) -> Any:
     return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=False)
 
 
-def _vmap(batch: Batch, operation: Operation, settings: registry.Settings, axes: Sequence[int | None]) -> Any:
-    with registry.applying(settings):
+def _vmap(batch: Batch, operation: Operation, settings: Settings, axes: Sequence[int | None]) -> Any:
+    with applying(settings):
         results = batch.apply(operation, axes)
     if operation.result_count == 1:
         return results[0], 0
@@ -107,7 +107,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def forward(call: _Call, *arrays: torch.Tensor) -> Any:
         operation = call.operation.with_arrays(arrays)
-        with registry.applying(call.settings):
+        with applying(call.settings):
             return OPS[type(operation)](*to_arguments(operation))
 
     @staticmethod
@@ -128,7 +128,7 @@ class _Transformed(torch.autograd.Function):
         given = {name: tangent for (name, _), tangent in pairs if tangent is not None}
         if not operation.has_float_result():
             return None if operation.result_count == 1 else (None,) * operation.result_count
-        with registry.applying(ctx.call.settings):
+        with applying(ctx.call.settings):
             results = operation.jvp(ctx.on, given)
         return tree_map(
             lambda each: each if each.is_floating_point() else None, to_outputs(operation, results)

@@ -14,8 +14,8 @@ from roundonce._arrays.torch_private import CUDAGRAPH_UNSAFE, tree_leaves
 from roundonce._core.arguments import is_symbolic
 from roundonce._core.shape_dtype import ShapeDtype, shape_dtype
 from roundonce._core.views import memory_order
-from roundonce._dispatch import registry
 from roundonce._dispatch.profiles import Profile
+from roundonce._dispatch.settings import Settings, applying, current_settings
 from roundonce._ops.kinds import Kind
 from roundonce._ops.operation import OPERATIONS, Operation
 from roundonce._ops.running import run
@@ -46,13 +46,13 @@ _SCHEMA_TYPES = {
 
 
 @functools.cache
-def settings_as_text(settings: registry.Settings) -> str:
+def settings_as_text(settings: Settings) -> str:
     return json.dumps(settings._asdict(), default=sorted)
 
 
 @functools.cache
-def settings_from_text(text: str) -> registry.Settings:
-    settings = registry.Settings(**json.loads(text))
+def settings_from_text(text: str) -> Settings:
+    settings = Settings(*json.loads(text).values())  # by position: a saved graph may have older names
     if settings.profile is None:
         return settings
     listed = Profile(*settings.profile)  # a graph that an older release saved has fewer fields
@@ -62,10 +62,10 @@ def settings_from_text(text: str) -> registry.Settings:
 
 def to_arguments(operation: Operation) -> list[Any]:
     values = [list(value) if isinstance(value, tuple) else value for value in vars(operation).values()]
-    return [*values, settings_as_text(registry.current_settings())]
+    return [*values, settings_as_text(current_settings())]
 
 
-def from_arguments(rules: type[Operation], arguments: Sequence[Any]) -> tuple[Operation, registry.Settings]:
+def from_arguments(rules: type[Operation], arguments: Sequence[Any]) -> tuple[Operation, Settings]:
     *values, settings = [tuple(value) if isinstance(value, list) else value for value in arguments]
     return rules(*values), settings_from_text(settings)
 
@@ -92,13 +92,13 @@ def from_outputs(operation: Operation, outputs: Any) -> Any:
 
 def _run(rules: type[Operation], *arguments: Any) -> Any:
     operation, settings = from_arguments(rules, arguments)
-    with registry.applying(settings):
+    with applying(settings):
         return to_outputs(operation, run(operation))
 
 
 def _run_into(rules: type[Operation], out: torch.Tensor, *arguments: Any) -> None:
     operation, settings = from_arguments(rules, arguments)
-    with registry.applying(settings):
+    with applying(settings):
         run(operation, out)
 
 

@@ -7,7 +7,8 @@ import typer
 
 from roundonce._cli.failure import fail
 from roundonce._core.dtypes import DATA_TYPES
-from roundonce._dispatch import catalogue, profiles, registry
+from roundonce._dispatch import catalogue, profiles, support
+from roundonce._dispatch.settings import applying, current_settings, for_gradient, use
 
 _TYPES = [dtype.name for dtype in DATA_TYPES]
 
@@ -23,11 +24,11 @@ def _markdown(table: dict[str, set[str]]) -> str:
 
 def _table(backend: str, profile: str | None) -> dict[str, set[str]]:
     """Return the support table, with a row for each gradient to which the profile gives types of its own."""
-    with registry.use(backend, profile):
-        table, settings = registry.supported(), registry.current_settings()
+    with use(backend, profile):
+        table, settings = support.supported(), current_settings()
     for gradient in settings.profile.gradients if settings.profile else ():
-        with registry.applying(profiles.for_gradient(settings, gradient.removesuffix("_grad"))):
-            table[gradient] = registry.supported()[profiles.runs_as(gradient)]
+        with applying(for_gradient(settings, gradient.removesuffix("_grad"))):
+            table[gradient] = support.supported()[profiles.runs_as(gradient)]
     return dict(sorted(table.items()))
 
 

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from roundonce._arrays import torch_private
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import DEFAULTS, applying, current_settings, observers
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -20,20 +20,20 @@ _KEY = "roundonce.settings"
 
 def _publish() -> None:
     if not torch.compiler.is_dynamo_compiling():
-        settings = registry.current_settings()
-        torch_private.stash(_KEY, None if settings is registry.DEFAULTS else settings)
+        settings = current_settings()
+        torch_private.stash(_KEY, None if settings is DEFAULTS else settings)
 
 
 def inheriting(
     function: Callable[Arguments, Result], *args: Arguments.args, **keywords: Arguments.kwargs
 ) -> Result:
     """Call a function under this thread's settings or, if it has none, those of its backward pass."""
-    if registry.current_settings() is registry.DEFAULTS and (settings := torch_private.stashed(_KEY)):
-        with registry.applying(settings):
+    if current_settings() is DEFAULTS and (settings := torch_private.stashed(_KEY)):
+        with applying(settings):
             return function(*args, **keywords)
     return function(*args, **keywords)
 
 
 if torch_private.has(*torch_private.FOR_THREAD_STATE):
-    registry.observers.append(_publish)
+    observers.append(_publish)
     _publish()  # the import may be inside a block

@@ -1,37 +1,37 @@
-"""Judging a framework's own calls against a chip's profile."""
+"""Checking whether a chip supports a framework's own calls."""
 
 import contextlib
 import functools
 from collections.abc import Iterator
 
 from roundonce._core.places import Place
-from roundonce._dispatch import census, plan_cache, registry
-from roundonce._dispatch.census import Census
+from roundonce._dispatch import call_counts, fallback, plan_cache, profiles
+from roundonce._dispatch.call_counts import CallCounts
 from roundonce._dispatch.profiles import Profile
-from roundonce._dispatch.registry import Settings
+from roundonce._dispatch.settings import Settings, thread_state
 
 
-def is_judging() -> bool:
-    """Tell whether `judge` would do anything on this thread."""
-    settings = registry.thread_state.settings
-    return settings.is_judged and (settings.profile is not None or census.current is not None)
+def is_checking() -> bool:
+    """Tell whether `check_support` would do anything on this thread."""
+    settings = thread_state.settings
+    return settings.checks_support and (settings.profile is not None or call_counts.current is not None)
 
 
 @functools.lru_cache(maxsize=64)
-def unjudged(settings: Settings) -> Settings:
-    """Return settings for our operators to stand in under, once the stock call has been judged."""
-    return settings._replace(profile=None, is_judged=False)
+def unchecked(settings: Settings) -> Settings:
+    """Return settings for an override to run under, once the stock call has been checked."""
+    return settings._replace(profile=None, checks_support=False)
 
 
-def judge(call: str, operator: str | None, dtype: str, place: Place) -> None:
-    """Count one stock call in the census, and warn or raise if this thread's profile does not take it.
+def check_support(call: str, operator: str | None, dtype: str, place: Place) -> None:
+    """Count one stock call, and warn or raise if this thread's profile does not take it.
 
     `call` is the framework's name for it. `operator` is its name in profiles, or None if it has none.
     """
-    settings = registry.thread_state.settings
-    if not settings.is_judged:
+    settings = thread_state.settings
+    if not settings.checks_support:
         return
-    if tally := census.current:
+    if tally := call_counts.current:
         if operator is None:
             tally.count_unknown(call, dtype, place)
         else:
@@ -39,23 +39,23 @@ def judge(call: str, operator: str | None, dtype: str, place: Place) -> None:
     if (profile := settings.profile) is None:
         return
     if operator is not None:
-        if reason := census.refusal(profile, operator, dtype):
-            registry.fall_back(reason, place)
+        if reason := profiles.refusal(profile, operator, dtype):
+            fallback.fall_back(reason, place)
     elif settings.fallback != "silent":
         subject = f"the {profile.name} profile cannot say whether the chip takes"
         message = (
             f"{subject} {call} of {dtype}, or other calls for which roundonce has no operator; "
             "`roundonce run --profile` lists them"
         )
-        registry.warn_once(subject, message, place)
+        fallback.warn_once(subject, message, place)
 
 
 @contextlib.contextmanager
-def counting(profile: Profile) -> Iterator[Census]:
-    """Open the process's census."""
-    outer, census.current = census.current, (tally := Census(profile))
+def counting(profile: Profile) -> Iterator[CallCounts]:
+    """Count the calls of the whole process."""
+    outer, call_counts.current = call_counts.current, (tally := CallCounts(profile))
     plan_cache.clear()  # a replay would not be counted
     try:
         yield tally
     finally:
-        census.current = outer
+        call_counts.current = outer

@@ -16,9 +16,10 @@ from roundonce._arrays import PLAIN_ARRAYS
 from roundonce._core import threads
 from roundonce._core.capture import Capture, Replay, current
 from roundonce._core.views import View
-from roundonce._dispatch import catalogue, registry
+from roundonce._dispatch import catalogue
 from roundonce._dispatch.patterns import MOST_ITEMS, NoPatternError, describe
 from roundonce._dispatch.profiles import raw_blocklist
+from roundonce._dispatch.settings import thread_state
 
 Arguments = ParamSpec("Arguments")
 Pattern: TypeAlias = tuple[Any, ...]
@@ -102,9 +103,7 @@ def _are_told_apart(operands: Sequence[View], updated: tuple[int, int] | None) -
 def _begin_capture(arrays: list[Any], updated: tuple[int, int] | None) -> Capture | None:
     frontends = [PLAIN_ARRAYS[type(array)] for array in arrays]
     device, *others = {frontend.device(array) for frontend, array in zip(frontends, arrays, strict=True)}
-    name = registry.thread_state.settings.backend or catalogue.default_for(
-        device.partition(":")[0], frontends[0].NAME
-    )
+    name = thread_state.settings.backend or catalogue.default_for(device.partition(":")[0], frontends[0].NAME)
     begin = getattr(catalogue.load(name), "Capture", None) if name in catalogue.BUILT_IN else None
     if begin is None or others:
         return None
@@ -191,7 +190,7 @@ def cached(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
 
     Any such operator may have it. One whose call a capture cannot account for is planned every time.
     """
-    state = registry.thread_state
+    state = thread_state
 
     @functools.wraps(operator)
     def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Any:

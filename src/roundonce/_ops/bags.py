@@ -13,7 +13,7 @@ from roundonce._core.formulas import Value
 from roundonce._core.plans import Bags, Convert, Gather, Keys, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, dense_strides
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import current_settings
 from roundonce._ops.call import Call
 from roundonce._ops.checks import check_float_result
 from roundonce._ops.embedding import as_padding, check_padding, check_sparse, check_table, row_keys
@@ -65,7 +65,7 @@ class _Bagged(Operation):
         if offsets is not None and offsets.size == 0:
             nowhere = row_keys(call, call.constant(0, ids.shape), 1, 0)
             return nowhere, nowhere
-        return rows, call.backend.bags(Bags(rows, offsets, registry.current_settings().check_indices))
+        return rows, call.backend.bags(Bags(rows, offsets, current_settings().check_indices))
 
     def gradients(
         self,

@@ -8,7 +8,7 @@ from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import DType
 from roundonce._core.plans import NO_ROW, Backend, Convert, Index, Keys, Locate
 from roundonce._core.views import View, dense_strides
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import current_settings
 from roundonce._ops import literals
 from roundonce._ops.checks import check_size
 
@@ -29,7 +29,7 @@ class Call:
         return steps.restride(shape, [steps.dtype.size * (each == axis) for each in range(len(shape))])
 
     def locate(self, shape: Shape, *indices: Index, skip: int = NO_ROW, last_only: bool = False) -> Keys:
-        check = registry.current_settings().check_indices
+        check = current_settings().check_indices
         return self.backend.locate(Locate(shape, indices, self._device, check, skip, last_only))
 
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:

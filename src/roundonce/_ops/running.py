@@ -8,7 +8,7 @@ from roundonce._arrays import numpy as numpy_frontend
 from roundonce._core import capture
 from roundonce._core.shape_dtype import Array
 from roundonce._core.views import View
-from roundonce._dispatch import plan_cache, registry
+from roundonce._dispatch import plan_cache, support
 from roundonce._ops.call import Call
 from roundonce._ops.checks import check_kin
 from roundonce._ops.operands import Constant, frontend_for
@@ -36,9 +36,7 @@ def plan_and_run(operation: Operation, out: Array | None = None) -> Any:
             raise ValueError("out overlaps itself: several of its elements share memory")
     dtype = viewed.validate(out_view)
 
-    backend, device = registry.choose(
-        operation.supported_as(), viewed.data_array().dtype, home, frontend.NAME
-    )
+    backend, device = support.choose(operation.supported_as(), viewed.data_array().dtype, home, frontend.NAME)
 
     def view_there(array: Array, name: str, kind: object) -> View:
         if type(array) is Constant:

@@ -12,7 +12,7 @@ from roundonce._core.dtypes import FLOAT64, INT64
 from roundonce._core.plans import Gather, Index, Keys, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import current_settings
 from roundonce._ops.batching import Batch
 from roundonce._ops.call import Call
 from roundonce._ops.checks import Widest, check_array, check_float_result, check_summable, float_type_or
@@ -152,7 +152,7 @@ class _Distributing(Operation):
     def own_rows(self, call: Call, keys: Keys, shape: Shape) -> Keys:
         """Return keys that send each element of `shape` to its own row, unless that row is in no segment."""
         indices = [Index("rows", call.positions(shape, 0), shape[0])]
-        if not registry.current_settings().check_indices:  # such a row's gradient is 0 even beside a NaN
+        if not current_settings().check_indices:  # such a row's gradient is 0 even beside a NaN
             found = call.empty(shape[:1], INT64)
             call.backend.gather(Gather(found, call.constant(1, self.grad.shape[:1]), keys))
             flags = call.frontend.view(found.owner - 1, "flags")

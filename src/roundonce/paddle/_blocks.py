@@ -6,7 +6,8 @@ from typing import Any
 
 from roundonce._core.places import users_place
 from roundonce._core.shared import Shared
-from roundonce._dispatch import chip, registry
+from roundonce._dispatch import chip
+from roundonce._dispatch.settings import applying, current_settings
 from roundonce.paddle import _patch
 from roundonce.paddle._calls import Call
 from roundonce.paddle._interception import WHOLE, intercepting
@@ -24,12 +25,12 @@ def _meet(call: Call) -> Any:
     def compute(call: Call) -> Any:
         if not is_narrow:
             return call.run()
-        with registry.applying(chip.unjudged(registry.current_settings())):
+        with applying(chip.unchecked(current_settings())):
             if reports:
                 return watched(call, reports, is_patched)
             return _patch.patched(call) if is_patched else call.run()
 
-    return judged(call, users_place(), compute) if holders and chip.is_judging() else compute(call)
+    return judged(call, users_place(), compute) if holders and chip.is_checking() else compute(call)
 
 
 _blocks = Shared(lambda: intercepting(_meet))

@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor, _C_ops, _legacy_C_ops
 
 from roundonce._autograd.paddle_graph import raising_as_hooks_did
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import thread_state
 from roundonce.paddle._calls import Call, core
 
 Function: TypeAlias = Callable[..., Any]
@@ -53,14 +53,14 @@ _WHOLE = (
 )
 WHOLE = frozenset(each.__name__ for each in _WHOLE)
 
-_state = registry.thread_state
+_state = thread_state
 _meet: Callable[[Call], Any] = Call.run
 
 
 def _in_front(name: str, function: Function) -> Function:
     @functools.wraps(function)
     def entry(*args: Any, **keywords: Any) -> Any:
-        if not _state.settings.is_judged:  # a stand-in's own call
+        if not _state.settings.checks_support:  # a stand-in's own call
             return function(*args, **keywords)
         return _meet(Call(name, function, args, keywords))
 
@@ -115,7 +115,7 @@ def _divert(stack: contextlib.ExitStack, function: Any) -> None:
 
 @contextlib.contextmanager
 def intercepting(meet: Callable[[Call], Any]) -> Iterator[None]:
-    """Send every call to `meet`, but those that are made under `chip.unjudged` settings."""
+    """Send every call to `meet`, but those that are made under `chip.unchecked` settings."""
     global _meet
     _meet, eager = meet, core.eager
     with contextlib.ExitStack() as stack:

@@ -49,9 +49,9 @@ def judged(call: Call, place: Place, compute: Callable[[Call], Any]) -> Any:
     operator, tensors = _operator(call), call.tensors()
     if not tensors:  # a factory, or a call in a static graph
         for made in call.outputs(returned := compute(call))[:1]:
-            chip.judge(call.kernel, operator, type_name(made), place)
+            chip.check_support(call.kernel, operator, type_name(made), place)
         return returned
-    chip.judge(call.kernel, operator, dtype := _data_type(call, tensors), place)
+    chip.check_support(call.kernel, operator, dtype := _data_type(call, tensors), place)
     returned = compute(call)
     if call.name == "embedding" and call.args[-1] is True:
         operator = "embedding_sparse"
@@ -60,7 +60,7 @@ def judged(call: Call, place: Place, compute: Callable[[Call], Any]) -> Any:
     def judge_gradient(position: int, grad: Tensor) -> None:
         if reached.setdefault("first", position) == position:  # several results have one gradient call
             counted = type_name(grad) if operator == "cast" else dtype
-            chip.judge(f"{call.kernel}_grad", operator and f"{operator}_grad", counted, place)
+            chip.check_support(f"{call.kernel}_grad", operator and f"{operator}_grad", counted, place)
 
     for position, result in enumerate(call.outputs(returned)):
         if is_traced(result) and not result.is_leaf:

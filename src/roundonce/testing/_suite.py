@@ -9,7 +9,8 @@ import pytest
 
 from roundonce._core.arguments import as_count
 from roundonce._core.dtypes import BY_NAME
-from roundonce._dispatch import catalogue, profiles, registry
+from roundonce._dispatch import catalogue, profiles, support
+from roundonce._dispatch.settings import Settings, applying
 from roundonce.errors import UnsupportedError
 from roundonce.testing._arrays import FROM_NUMPY
 from roundonce.testing._cases import RECORDS
@@ -49,12 +50,10 @@ def build(
     if framework == "numpy" and device != "cpu":
         raise ValueError(f"device is {device!r}, but NumPy has only the cpu; give a framework too")
     examples, seed = as_count(examples, "examples"), as_count(seed, "seed")
-    settings = registry.Settings(
-        backend, "error", profile=None if profile is None else profiles.load(profile)
-    )
+    settings = Settings(backend, "error", profile=None if profile is None else profiles.load(profile))
     problem = loaded if isinstance(loaded := catalogue.load(backend), str) else None
-    with registry.applying(settings):
-        table = {} if problem else registry.supported()
+    with applying(settings):
+        table = {} if problem else support.supported()
     claims = [(operator, dtype) for operator, types in table.items() for dtype in TYPES if dtype in types]
     unclaimed_gradients = [
         (gradient, dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import Settings, applying
 from roundonce.errors import UnsupportedError
 from roundonce.testing._arrays import FROM_NUMPY, to_numpy
 from roundonce.testing._cases import RECORDS
@@ -20,7 +20,7 @@ _MARGIN = 128  # elements on each side of `out`, which a stray write lands in
 
 def exact_result(case: Case, check_indices: bool = True) -> Any:
     """Compute on the reference back end, whatever settings are in force."""
-    with registry.applying(registry.Settings("reference", "silent", check_indices)):
+    with applying(Settings("reference", "silent", check_indices)):
         return case.run()
 
 
@@ -48,7 +48,7 @@ def _contents(values: Any) -> tuple[Array, ...]:
 class Trial:
     """Runs the cases of one test, and keeps count of those that the back end really computed."""
 
-    def __init__(self, settings: registry.Settings, framework: str, device: str) -> None:
+    def __init__(self, settings: Settings, framework: str, device: str) -> None:
         self._settings, self._framework, self._device = settings, framework, device
         self.computed = 0
         self.refusal = "none is declared"
@@ -63,7 +63,7 @@ class Trial:
     @contextlib.contextmanager
     def _running(self, case: Case, about: str, check_indices: bool = True) -> Iterator[None]:
         try:
-            with registry.applying(self._settings._replace(check_indices=check_indices)):
+            with applying(self._settings._replace(check_indices=check_indices)):
                 yield
         except Exception as error:
             arguments = [

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import roundonce as ro
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import applying, current_settings
 from roundonce.torch._restated.lookups import table_gradient
 
 
@@ -26,7 +26,7 @@ class _Lookup(torch.autograd.Function):
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ids, weight, context.padding_idx, context.by_frequency = inputs
         context.mesh, context.placements = weight.device_mesh, weight.placements
-        context.shape, context.settings = weight.shape, registry.current_settings()
+        context.shape, context.settings = weight.shape, current_settings()
         context.save_for_backward(ids)
 
     @staticmethod
@@ -39,7 +39,7 @@ class _Lookup(torch.autograd.Function):
 
         all_ids = ids.full_tensor() if isinstance(ids, DTensor) else ids
         columns = grad.redistribute(mesh, by_columns(grad.ndim - 1)).to_local()
-        with registry.applying(context.settings):
+        with applying(context.settings):
             sums = table_gradient(
                 columns, all_ids, rows, context.padding_idx, context.by_frequency, grad.dtype
             )

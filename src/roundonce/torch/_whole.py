@@ -9,7 +9,7 @@ from torch import Tensor
 from roundonce._arrays import torch as frontend
 from roundonce._arrays.torch_private import count_modes, is_jit_tracing
 from roundonce._core.shape_dtype import ShapeDtype
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import applying, current_settings
 from roundonce._ops.operation import Operation
 from roundonce._ops.running import run
 from roundonce.torch._dispatcher import has_memory, unseen
@@ -50,7 +50,7 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, operation: Operation, again: Callable[..., Tensor], *arrays: Tensor) -> Any:
         wanted = [name for name, array in operation.named_arrays() if array.requires_grad]
-        context.call = operation.abstract(), wanted, again, registry.current_settings()
+        context.call = operation.abstract(), wanted, again, current_settings()
         context.save_for_backward(*arrays)
         return run(operation)
 
@@ -59,7 +59,7 @@ class _Recorded(torch.autograd.Function):
         abstract, wanted, again, settings = context.call
         operation = abstract.with_arrays(context.saved_tensors)
         is_recorded = torch.is_grad_enabled()
-        with registry.applying(settings):
+        with applying(settings):
             if is_recorded or not _has_storage(grad):
                 with torch.enable_grad():
                     arrays = {name: array.view_as(array) for name, array in operation.named_arrays()}

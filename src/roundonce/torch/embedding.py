@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import roundonce as ro
 from roundonce._arrays.torch import gradient_type
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import applying, current_settings
 from roundonce.torch._restated.lookups import table_gradient
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,14 +29,14 @@ class _LookupByFrequency(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ids, weight, context.padding_idx = inputs
-        context.rows, context.settings = len(weight), registry.current_settings()
+        context.rows, context.settings = len(weight), current_settings()
         context.dtype = weight.dtype if torch.compiler.is_dynamo_compiling() else gradient_type(weight)
         context.save_for_backward(ids)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
         (ids,) = context.saved_tensors
-        with registry.applying(context.settings):
+        with applying(context.settings):
             return (
                 None,
                 table_gradient(grad, ids, context.rows, context.padding_idx, True, context.dtype),

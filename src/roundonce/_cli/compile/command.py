@@ -11,8 +11,9 @@ import typer
 from roundonce._cli.display import progress
 from roundonce._cli.failure import fail
 from roundonce._core.threads import get_num_threads, set_num_threads
-from roundonce._dispatch import catalogue, registry
+from roundonce._dispatch import catalogue
 from roundonce._dispatch.names import type_named
+from roundonce._dispatch.settings import use
 
 USUAL_TYPES = ["bfloat16", "float16", "float32"]
 
@@ -75,7 +76,7 @@ def compile_kernels(
     from roundonce._cli.compile import cache_folder
 
     try:
-        with cache_folder.filling(), _on_several_threads(), registry.use(backend="cpu", fallback="silent"):
+        with cache_folder.filling(), _on_several_threads(), use(backend="cpu", fallback="silent"):
             work = steps(dtypes)
             with progress() as say:
                 for number, (title, step) in enumerate(work, 1):

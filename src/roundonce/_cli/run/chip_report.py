@@ -1,4 +1,4 @@
-"""The report of `--profile`: the censuses of a script's processes, added up, as JSON and as text."""
+"""The report of `--profile`: the call counts of a script's processes, added up, as JSON and as text."""
 
 import collections
 from typing import Any, TypeAlias
@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from roundonce._cli.run.mailbox import Letter
 from roundonce._core.places import Place
 from roundonce._core.report import aligned
-from roundonce._dispatch.census import Counts, Entry
+from roundonce._dispatch.call_counts import Counts, Entry
 
 _Json: TypeAlias = dict[str, Any]
 

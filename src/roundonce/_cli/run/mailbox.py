@@ -21,7 +21,7 @@ class Letter(NamedTuple):
     pid: int
     frameworks: list[str]  # that it imported
     watches: dict[str, tuple[str, dict[str, Any]]]  # each framework's report, as text and as JSON
-    counts: dict[str, Any] | None  # of its census
+    counts: dict[str, Any] | None  # of its calls
 
 
 def say(text: str) -> None:

@@ -14,7 +14,7 @@ from roundonce._cli.run import chip_report, mailbox, reports
 from roundonce._cli.run.mailbox import Letter, say
 from roundonce._cli.run.settings import Settings, from_table
 from roundonce._dispatch import chip
-from roundonce._dispatch.census import Census
+from roundonce._dispatch.call_counts import CallCounts
 
 
 class Process:
@@ -22,7 +22,7 @@ class Process:
         self._settings, self._script_pid = Settings(*json.loads(settings)), script_pid
         self._has_begun = False
         self._counting = contextlib.ExitStack()
-        self._census: Census | None = None
+        self._call_counts: CallCounts | None = None
         self._open: dict[str, contextlib.ExitStack] = {}  # by framework
         self._watches: dict[str, Any] = {}
         self._slot: Path | None = None
@@ -42,7 +42,9 @@ class Process:
 
     def _begin_reporting(self) -> None:
         if self._settings.profile:
-            self._census = self._counting.enter_context(chip.counting(from_table(*self._settings.profile)))
+            self._call_counts = self._counting.enter_context(
+                chip.counting(from_table(*self._settings.profile))
+            )
         if self._settings.mailbox:
             self._reserve()
             os.register_at_fork(after_in_child=self._start_afresh)
@@ -54,7 +56,7 @@ class Process:
         for name in self._settings.blocks:
             if name != "watch":
                 self._enter("torch", name)
-        if self._census:
+        if self._call_counts:
             from roundonce.torch._chip import judging_calls
 
             self._open["torch"].enter_context(judging_calls())
@@ -84,8 +86,8 @@ class Process:
         """A forked child must not repeat its parent's rows."""
         for framework in self._watches:
             self._watch(framework)
-        if self._census:
-            self._census.clear()
+        if self._call_counts:
+            self._call_counts.clear()
         self._reserve()
 
     def _letter(self) -> Letter:
@@ -93,7 +95,7 @@ class Process:
             os.getpid(),
             [*self._open],
             {name: (str(report), report._as_json()) for name, report in self._watches.items()},
-            chip_report.as_json(self._census.counts()) if self._census else None,
+            chip_report.as_json(self._call_counts.counts()) if self._call_counts else None,
         )
 
     def _post_at_exit(self) -> None:

@@ -3,13 +3,10 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from roundonce._core import lazy
 from roundonce._dispatch.names import OPERATORS, STOCK_KERNELS, key_named, nearest, operator_named, type_named
-
-if TYPE_CHECKING:
-    from roundonce._dispatch.registry import Settings
 
 NameOrPath: TypeAlias = str | os.PathLike[str]
 
@@ -33,23 +30,16 @@ class Profile(NamedTuple):
     in_gradient: str = ""  # the one of those whose backward pass this is
 
     def key(self, operator: str) -> str:
-        """Return the key that judges a call."""
+        """Return the key that says whether a call is taken."""
         return self.in_gradient if operator == runs_as(self.in_gradient) else operator
 
 
 @functools.lru_cache(maxsize=256)
-def _in_gradient(profile: Profile, gradient: str) -> Profile:
+def in_gradient(profile: Profile, gradient: str) -> Profile:
     operator = runs_as(gradient)
     takes = {(key, dtype) for key, dtype in profile.takes if key != operator}
     takes |= {(operator, dtype) for key, dtype in profile.takes if key == gradient}
     return profile._replace(takes=frozenset(takes), in_gradient=gradient)
-
-
-def for_gradient(settings: "Settings", operator: str) -> "Settings":
-    """Return the settings for an operator's backward pass, given those of its forward call."""
-    if settings.profile is None or (gradient := f"{operator}_grad") not in settings.profile.gradients:
-        return settings
-    return settings._replace(profile=_in_gradient(settings.profile, gradient))
 
 
 @functools.cache
@@ -138,3 +128,13 @@ def _parse_blocklist(raw: str | bytes) -> frozenset[str]:
 def blocked() -> frozenset[str]:
     """Return the operators that the environment names at this moment."""
     return _parse_blocklist(raw_blocklist() or "")
+
+
+def refusal(profile: Profile | None, operator: str, dtype: str) -> str | None:
+    """Say why the blocklist or a profile leaves a call out, if either does."""
+    barred = operator if operator in OPERATORS else runs_as(operator)
+    if barred in blocked():
+        return f"{BLOCKLIST} bars {barred} of {dtype}"
+    if profile is not None and (operator, dtype) not in profile.takes:
+        return f"the {profile.name} profile does not take {profile.key(operator)} of {dtype}"
+    return None

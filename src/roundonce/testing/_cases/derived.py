@@ -8,7 +8,7 @@ import numpy as np
 from roundonce._autograd import DEFINITIONS
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import ShapeDtype, is_float, type_name
-from roundonce._dispatch import registry
+from roundonce._dispatch.settings import Settings, applying
 from roundonce._ops.operands import resolve
 from roundonce._ops.operation import Operation
 from roundonce._ops.running import plan_and_run
@@ -26,7 +26,7 @@ class _Interceptor:
 
     def apply(self, operation: Operation) -> Any:
         if type(operation) is not self._sought:
-            with registry.applying(registry.Settings("reference", "silent", check_indices=False)):
+            with applying(Settings("reference", "silent", check_indices=False)):
                 return plan_and_run(operation)
         self.fields = tuple(vars(operation).values())
         return [None] * operation.result_count

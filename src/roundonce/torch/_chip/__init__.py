@@ -6,7 +6,7 @@ from functools import partial
 
 from roundonce._arrays import torch_private
 from roundonce._core import lazy
-from roundonce._dispatch import census
+from roundonce._dispatch import call_counts
 from roundonce.torch import _operators, _origins
 from roundonce.torch._chip import judging, names
 from roundonce.torch._dispatcher import CHIP, StandIn, standing_in, standing_in_everywhere
@@ -22,8 +22,8 @@ def _choose(name: str) -> StandIn | None:
 
 
 def _note_compiled() -> None:
-    if census.current:
-        census.current.note_unseen(_COMPILED)
+    if call_counts.current:
+        call_counts.current.note_unseen(_COMPILED)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from roundonce._arrays.torch_private import current_backward_pass, current_node, next_node_number, tree_leaves
 from roundonce._core.places import Place, users_place
-from roundonce._dispatch import census, chip, registry
+from roundonce._dispatch import call_counts, chip
+from roundonce._dispatch.settings import applying, current_settings
 from roundonce._ops.operation import OPERATIONS
 from roundonce.torch import _origins
 from roundonce.torch._chip import names
@@ -75,7 +76,7 @@ def _named(name: str, tensors: list[Tensor]) -> tuple[str, str | None]:
 
 
 def _unjudged(proceed: _Proceed, args: Any, keywords: dict[str, Any]) -> Any:
-    with registry.applying(chip.unjudged(registry.current_settings())):
+    with applying(chip.unchecked(current_settings())):
         return proceed(*args, **keywords)
 
 
@@ -95,17 +96,17 @@ def _judge(name: str, args: Any, keywords: dict[str, Any]) -> None:
         return
     place = _place(node)
     if source is not None:
-        chip.judge(names.call(name), "cast", _type_name([source]), place)
+        chip.check_support(names.call(name), "cast", _type_name([source]), place)
     elif node is None or (name in _ADDITIONS and len(tensors) == 2):  # autograd adds gradients up
-        chip.judge(*_named(name, tensors), _type_name(tensors), place)
+        chip.check_support(*_named(name, tensors), _type_name(tensors), place)
     elif node.metadata.get(_LAST_PASS) != current_backward_pass():
         node.metadata[_LAST_PASS] = current_backward_pass()
-        chip.judge(names.gradient(node.name()), None, _type_name(tensors), place)
+        chip.check_support(names.gradient(node.name()), None, _type_name(tensors), place)
 
 
 def kernel(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Judge a call that `whole` has not."""
-    if not chip.is_judging():
+    if not chip.is_checking():
         return proceed(*args, **keywords)
     _judge(name, args, keywords)
     return _unjudged(proceed, args, keywords)
@@ -116,18 +117,18 @@ class _Gradient:
 
     def __init__(self, call: str, operator: str | None, place: Place) -> None:
         self._call, self._operator, self._place = call, operator, place
-        self._settings, self._last_pass = registry.current_settings(), -1
+        self._settings, self._last_pass = current_settings(), -1
 
     def __call__(self, grads: Any) -> None:
         if self._last_pass != current_backward_pass() and (tensors := _tensors(grads)):
             self._last_pass = current_backward_pass()
-            with registry.applying(self._settings):
-                chip.judge(self._call, self._operator, _type_name(tensors), self._place)
+            with applying(self._settings):
+                chip.check_support(self._call, self._operator, _type_name(tensors), self._place)
 
 
 def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Judge a call before autograd sees it, and its gradient when that is taken, but none of their parts."""
-    if not chip.is_judging() or not _are_real(tensors := _tensors(args, keywords)):
+    if not chip.is_checking() or not _are_real(tensors := _tensors(args, keywords)):
         return proceed(*args, **keywords)
     (call, operator), first = _named(name, tensors), next_node_number()
     _judge(name, args, keywords)
@@ -150,5 +151,5 @@ def our_kernel(proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     node = current_node()
     if node is None or not (found := _OUR_NODE.match(node.name())):
         return proceed(*args, **keywords)
-    with census.in_backward(OPERATIONS[found[1]].counts_as, _origins.place_of(node)):
+    with call_counts.in_backward(OPERATIONS[found[1]].counts_as, _origins.place_of(node)):
         return proceed(*args, **keywords)

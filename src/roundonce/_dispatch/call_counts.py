@@ -1,4 +1,4 @@
-"""The census: a count, over all threads, of the calls that a chip would and would not take."""
+"""Call counts: how many calls, over all threads, a chip would and would not take."""
 
 import collections
 import contextlib
@@ -24,7 +24,7 @@ class Counts(NamedTuple):
     unseen: list[str]  # a sentence for each kind of call that could not be counted
 
 
-class Census:
+class CallCounts:
     def __init__(self, profile: profiles.Profile) -> None:
         self.profile = profile
         self.clear()
@@ -38,7 +38,7 @@ class Census:
 
     def count(self, operator: str, dtype: str, place: Place | None) -> None:
         """Without a place, the call is the user's innermost line's."""
-        is_refused = refusal(self.profile, operator, dtype)
+        is_refused = profiles.refusal(self.profile, operator, dtype)
         with self._lock:
             if is_refused:
                 self._refused[Entry(operator, dtype, users_place() if place is None else place)] += 1
@@ -64,17 +64,7 @@ class Census:
             return Counts(self._taken, dict(self._refused), dict(self._unknown), sorted(self._unseen))
 
 
-current: Census | None = None  # `chip.counting` opens one
-
-
-def refusal(profile: profiles.Profile | None, operator: str, dtype: str) -> str | None:
-    """Say why the blocklist or a profile leaves a call out, if either does."""
-    barred = operator if operator in OPERATORS else profiles.runs_as(operator)
-    if barred in profiles.blocked():
-        return f"{profiles.BLOCKLIST} bars {barred} of {dtype}"
-    if profile is not None and (operator, dtype) not in profile.takes:
-        return f"the {profile.name} profile does not take {profile.key(operator)} of {dtype}"
-    return None
+current: CallCounts | None = None  # `chip.counting` opens one
 
 
 class _ThreadState(threading.local):

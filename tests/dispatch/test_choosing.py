@@ -14,12 +14,13 @@ from roundonce._arrays import numpy as numpy_frontend
 from roundonce._backends import reference
 from roundonce._core.dtypes import FLOAT32
 from roundonce._core.formulas import FUNCTIONS
-from roundonce._dispatch import catalogue, registry
+from roundonce._dispatch import catalogue
+from roundonce._dispatch.settings import Settings, current_settings
 
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(registry, "_warned", set())
+    monkeypatch.setattr("roundonce._dispatch.fallback._warned", set())
 
 
 def test_every_operator_takes_every_type(backend):
@@ -36,9 +37,9 @@ def test_blocks_nest_unwind_and_belong_to_their_thread():
         with pytest.raises(IndexError), ro.use(check_indices=True):
             ro.embedding([1], np.ones((1, 1)))
         with ro.use(fallback="error"), ThreadPoolExecutor(1) as pool:
-            assert registry.current_settings() == registry.Settings("reference", "error", False)
-            assert pool.submit(registry.current_settings).result() == registry.Settings()
-    assert registry.current_settings() == registry.Settings()
+            assert current_settings() == Settings("reference", "error", False)
+            assert pool.submit(current_settings).result() == Settings()
+    assert current_settings() == Settings()
 
 
 @pytest.mark.parametrize("name", ["backend", "profile", "fallback", "check_indices"])
