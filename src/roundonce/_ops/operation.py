@@ -63,7 +63,7 @@ class Operation:
     understudy: ClassVar[str] = ""  # the argument that is the data, if the first is a Python number
 
     def __init_subclass__(cls, primitives: Sequence[str] = (), counts_as: str = "") -> None:
-        hints = vars(cls).get("__annotations__", {})
+        hints = cls.__annotations__  # its own, without those of its bases
         cls.kinds = cls.kinds | {name: hint.__metadata__[0] for name, hint in hints.items()}
         if primitives or counts_as:
             cls.name = re.sub("(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
