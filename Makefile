@@ -28,7 +28,7 @@ test-arm test-oldest-llvmlite test-oldest-torch:
 
 # The models' fingerprints on an imitated older x86 processor, and then on emulated Arm.
 test-same-bits: .venv/.installed
-	ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_CPU_ISA=SSE41 NUMBA_CPU_NAME=generic \
+	ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_CPU_ISA=SSE41 ROUNDONCE_CPU=generic \
 		.venv/bin/pytest tests/models docs/tutorial.md
 	PYTHON=$(PYTHON) tools/test_arm.sh --models $(ARGS)
 

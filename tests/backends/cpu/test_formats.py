@@ -102,4 +102,4 @@ def test_float8_on_a_processor_with_no_vector_extensions():
         from roundonce._backends.cpu import target
         print(target.CPU)
     """
-    assert run_python(program, NUMBA_CPU_NAME="generic") == "generic"
+    assert run_python(program, ROUNDONCE_CPU="generic") == "generic"

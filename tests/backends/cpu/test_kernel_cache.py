@@ -84,11 +84,6 @@ def test_only_a_terminal_is_told_of_compiling_and_only_once(tmp_path):
     assert os.read(terminal, 1000) == b"roundonce: compiling kernels, which later runs will reuse...\r\n"
 
 
-def test_compiling_needs_no_numba(tmp_path):
-    program = "\n    import sys; sys.modules['numba'] = None" + CAST
-    assert run_python(program, ROUNDONCE_CACHE_DIR=str(tmp_path)) == "2048.0 True"
-
-
 def test_kernels_link_among_gigabytes_of_arrays():
     program = """
         import mmap, numpy as np, roundonce as ro

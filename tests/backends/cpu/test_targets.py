@@ -21,7 +21,7 @@ def test_a_processor_with_no_vector_extensions():
         from roundonce._backends.cpu import target
         print(target.CPU)
     """
-    assert run_python(program, NUMBA_CPU_NAME="generic") == "generic"
+    assert run_python(program, ROUNDONCE_CPU="generic") == "generic"
 
 
 @pytest.mark.parametrize(("has_avx2", "expected"), [(True, "x86-64-v3"), (False, "host")])
@@ -31,9 +31,17 @@ def test_code_for_any_processor_with_avx2_needs_one(monkeypatch, has_avx2, expec
     features = dict.fromkeys(["avx512f", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"], True)
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(features, avx2=has_avx2))
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "host")
-    monkeypatch.setenv("NUMBA_CPU_NAME", "x86-64-v3")
+    monkeypatch.setenv("ROUNDONCE_CPU", "x86-64-v3")
     name, chosen = target._name_and_features()
     assert (name, "avx512f" in chosen) == (expected, not has_avx2)
+
+
+def test_an_unknown_processor_is_refused(monkeypatch):
+    from roundonce._backends.cpu import target
+
+    monkeypatch.setenv("ROUNDONCE_CPU", "haswell")
+    with pytest.raises(ValueError, match="ROUNDONCE_CPU must be generic or x86-64-v3, not 'haswell'"):
+        target._name_and_features()
 
 
 @pytest.mark.slow

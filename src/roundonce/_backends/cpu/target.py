@@ -14,13 +14,14 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
 
-# Programs that use Numba already ask in this way for code that is not tied to this host.
 _PORTABLE = {"generic": [], "x86-64-v3": ["+avx2", "+bmi", "+bmi2", "+f16c", "+fma", "+lzcnt", "+movbe"]}
 
 
 def _name_and_features() -> tuple[str, str]:
-    name, own = os.environ.get("NUMBA_CPU_NAME", ""), llvm.get_host_cpu_features().flatten()
-    if name in _PORTABLE and set(own.split(",")).issuperset(_PORTABLE[name]):
+    name, own = os.environ.get("ROUNDONCE_CPU", ""), llvm.get_host_cpu_features().flatten()
+    if name and name not in _PORTABLE:
+        raise ValueError(f"ROUNDONCE_CPU must be {' or '.join(_PORTABLE)}, not {name!r}")
+    if name and set(own.split(",")).issuperset(_PORTABLE[name]):
         return name, ",".join(_PORTABLE[name])
     return llvm.get_host_cpu_name(), own
 

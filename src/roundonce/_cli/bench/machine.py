@@ -14,7 +14,7 @@ from roundonce._cli.bench import remotes
 _CPU_INFO = Path("/proc/cpuinfo")
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 # Variables that take a library off its default threads or instructions.
-_SETTINGS = ("OMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "XLA_FLAGS", "ATEN_CPU_CAPABILITY", "NUMBA_CPU_NAME")
+_SETTINGS = ("OMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "XLA_FLAGS", "ATEN_CPU_CAPABILITY", "ROUNDONCE_CPU")
 
 
 def _processor() -> dict[str, Any]:
