@@ -80,7 +80,8 @@ def tiers_used(function, *args, **keywords):
 
 def run_python(source, **environment):
     """Run a program in a fresh process, and return what it printed."""
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    folders = [Path(__file__).parent, Path(ro.__file__).parents[1]]  # the package may not be installed
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **environment}
     command = [sys.executable, "-c", textwrap.dedent(source)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
