@@ -117,7 +117,7 @@ def test_an_edit_or_another_llvm_changes_only_the_keys_that_it_should(tmp_path):
     shutil.copytree(Path(ro.__file__).parent, tmp_path / "roundonce")
     program = """
         from roundonce._backends.cpu.runtime import cache, digests
-        kernels = (f"roundonce._backends.cpu.kernels.{name}" for name in ("convert", "worker"))
+        kernels = (f"roundonce._backends.cpu.kernels.{name}" for name in ("conversions.convert", "worker"))
         print(digests.of_toolchain(), *map(digests.of_sources, kernels))
     """
     before = run_python(program, PYTHONPATH=str(tmp_path)).split()
@@ -127,7 +127,7 @@ def test_an_edit_or_another_llvm_changes_only_the_keys_that_it_should(tmp_path):
         assert (toolchain != before[0], sources) == (True, before[1:])
     for file, expected in [
         ("roundonce/_backends/cpu/compiler/arithmetic.py", [False, True, True]),
-        ("roundonce/_backends/cpu/kernels/formats.py", [False, True, False]),
+        ("roundonce/_backends/cpu/kernels/conversions/formats.py", [False, True, False]),
         ("roundonce/_backends/cpu/jobs.py", [False, True, True]),
     ]:
         with (tmp_path / file).open("a") as source:

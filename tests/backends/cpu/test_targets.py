@@ -74,9 +74,10 @@ def test_the_kernels_compile_for_avx512_and_neon(triple, cpu, wide_register):
         llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple("{triple}").create_target_machine(cpu="{cpu}", opt=3, reloc="pic")
         for name, *variant in [
-            ("plain_sum.rows_kernel", FLOAT16, FLOAT64), ("plain_sum.runs_kernel", BFLOAT16, FLOAT64),
-            ("convert.convert_kernel", FLOAT64, FLOAT16), ("sums.sum_rows",),
-            ("compensated_sum.runs_kernel",), ("worker.work",),
+            ("sums.plain_sum.rows_kernel", FLOAT16, FLOAT64),
+            ("sums.plain_sum.runs_kernel", BFLOAT16, FLOAT64),
+            ("conversions.convert.convert_kernel", FLOAT64, FLOAT16), ("sums.chunks.sum_rows",),
+            ("sums.compensated_sum.runs_kernel",), ("worker.work",),
         ]:
             module = optimised_module(name, tuple(variant), "entry", machine)
             print("{wide_register}" in str(machine.emit_assembly(module)))

@@ -79,7 +79,7 @@ def _lay_out(views: list[View], shape: tuple[int, ...], has_rows: bool) -> tuple
 def _storer(source: DType, result: DType) -> int:
     """Unlike a plain move, it makes NaN canonical."""
     return (
-        kernel("convert.convert_kernel", source, result)
+        kernel("conversions.convert.convert_kernel", source, result)
         if source.is_float
         else convert_kernel(source, result)
     )

@@ -43,7 +43,7 @@ def sort(keys: Keys) -> Pairs:
     buffers = [working_array((source.length, 2), keys.rows.dtype) for _ in range(min(passes, 2))]
     pairs = jobs.KeyList(buffers[0].address, source.size, source.length, counts.address)
     job = jobs.SortJob(source, pairs, buffers[-1].address, passes, bits, workers, counts.address + INT64.size)
-    runner = Runner("grouping.sort", job, workers)
+    runner = Runner("indices.grouping.sort", job, workers)
     if workers == 1:
         runner.run(1, jobs.WHOLE_SORT)
     else:
@@ -81,13 +81,14 @@ def locate(plan: Locate) -> Keys:
     job = jobs.LocateJob(
         key_list(Keys(rows, 0)), tasks_for(workers), plan.skip, finds_bound, len(columns), tuple(columns)
     )
-    runner = Runner("locating.locate", job, workers).run(job.chunks)
+    runner = Runner("indices.locating.locate", job, workers).run(job.chunks)
     if plan.check and runner["failed"]:
         raise first_bad_index(plan, _on_host)
     keys = Keys(rows, min(1 << runner["key_bits"], extent) if finds_bound else extent, plan.ascends)
     if plan.last_only and not keys.ascends:
         pairs = sort(keys)
-        Runner("grouping.walk_runs", jobs.RunsJob(pairs.entries, rows.address, 0), 1).run(1, jobs.KEEP_LAST)
+        runs = jobs.RunsJob(pairs.entries, rows.address, 0)
+        Runner("indices.grouping.walk_runs", runs, 1).run(1, jobs.KEEP_LAST)
     return keys
 
 
@@ -99,7 +100,7 @@ def bags(plan: Bags) -> Keys:
     )
     starts = jobs.NO_FLAT if offsets is None else flat(offsets, convert_kernel(offsets.dtype, INT64))
     job = jobs.BagsJob(key_list(plan.keys), key_list(numbers), starts, count, rows.shape[-1])
-    runner = Runner("locating.number_bags", job, 1).run(1)
+    runner = Runner("indices.locating.number_bags", job, 1).run(1)
     if offsets is not None and plan.check and runner["failed"]:
         raise bad_offsets(_on_host(offsets).tolist(), rows.size)
     return numbers
@@ -114,9 +115,9 @@ def nonzero(mask: View) -> View:
     job = jobs.MaskJob(
         flat(mask, convert_kernel(mask.dtype, INT64)), mask.size, counts.size, counts.address, 0
     )
-    Runner("locating.find_true", job, workers).run(job.chunks, jobs.COUNT)
+    Runner("indices.locating.find_true", job, workers).run(job.chunks, jobs.COUNT)
     positions = working_array((int(counts.owner.cumsum(out=counts.owner)[-1]),), INT64)
-    Runner("locating.find_true", job._replace(positions=positions.address), workers).run(
+    Runner("indices.locating.find_true", job._replace(positions=positions.address), workers).run(
         job.chunks, jobs.PLACE
     )
     return positions
@@ -129,5 +130,5 @@ def unique(keys: Keys) -> tuple[View, Keys]:
     ranks = working_array(keys.rows.shape, keys.rows.dtype)
     job = jobs.RunsJob(pairs.entries, ranks.address, distinct.address)
     ranks.owner.fill(NO_ROW)
-    length = Runner("grouping.walk_runs", job, 1).run(1, jobs.RANK_KEYS)["length"]
+    length = Runner("indices.grouping.walk_runs", job, 1).run(1, jobs.RANK_KEYS)["length"]
     return distinct.restride((length,), distinct.strides), Keys(ranks, length)

@@ -35,8 +35,8 @@ def moved_types(source: DType, target: DType) -> tuple[DType, DType]:
 def convert_kernel(source: DType, target: DType, saturate: bool = False) -> int:
     if saturate and target.is_float and (source.is_float or 2 * source.sign_bit > target.largest):
         claims.require(source, target)
-        return kernel("convert.saturating_kernel", source, target)
-    return kernel("convert.convert_kernel", *moved_types(source, target))
+        return kernel("conversions.convert.saturating_kernel", source, target)
+    return kernel("conversions.convert.convert_kernel", *moved_types(source, target))
 
 
 def flat(view: View, convert_kernel: int) -> Flat:

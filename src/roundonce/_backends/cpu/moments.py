@@ -45,7 +45,7 @@ def _estimates(source: View, kept: list[Axis], summed: list[Axis], is_centred: b
     shares = -(-tasks_for(workers_for(source.size * source.dtype.size)) // groups)
     pieces = max(min(shares, count // _LONG_RUN), -(-count // _LONGEST_PIECE[is_across]))
     along = (
-        kernel("moments.along_kernel", source.dtype if is_gapless else FLOAT64, is_centred)
+        kernel("moments.estimates.along_kernel", source.dtype if is_gapless else FLOAT64, is_centred)
         if not is_across
         else 0
     )
@@ -90,7 +90,8 @@ def moments(plan: Moments) -> None:
     for source, job in zip(sources, estimates, strict=False):
         groups = out.size // job.lanes * -(-job.lanes // jobs.MOMENT_LANES) if job.lanes else out.size
         job = job._replace(sums=sums.address + done * sums.strides[0])
-        Runner("moments.estimate", job, workers_for(source.size * source.dtype.size)).run(groups * job.pieces)
+        runner = Runner("moments.estimates.estimate", job, workers_for(source.size * source.dtype.size))
+        runner.run(groups * job.pieces)
         done += job.pieces
 
     workers = workers_for(out.size * (32 if estimates else count * _EXACT_WORK))
@@ -110,4 +111,4 @@ def moments(plan: Moments) -> None:
         tuple([_terms(source, kept, each) for source, each in zip(sources, summed, strict=True)]),
         exact_count.address,
     )
-    Runner("moments.finish", last, workers).run(last.chunks)
+    Runner("moments.estimates.finish", last, workers).run(last.chunks)

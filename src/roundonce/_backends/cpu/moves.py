@@ -49,7 +49,7 @@ def convert(plan: Convert) -> None:
         jobs.NO_KEYS,
         _streams_in_order(out),
     )
-    Runner("moves.move_rows", job, workers).run(job.grid.tasks, jobs.COPY_ROWS)
+    Runner("moves.rows.move_rows", job, workers).run(job.grid.tasks, jobs.COPY_ROWS)
 
 
 def _zeros_like(view: View) -> View:
@@ -93,9 +93,9 @@ def _move_by_key(out: View, source: View, row_rank: int, keys: jobs.KeyList, row
         and elements == moved_rows
         and job.target.rows[0] == job.source.rows[0] == 1
     ):
-        Runner("points.overwriter", job, 1, *moved_types(source.dtype, out.dtype)).run(1)
+        Runner("moves.points.overwriter", job, 1, *moved_types(source.dtype, out.dtype)).run(1)
     else:
-        Runner("moves.move_rows", job, workers).run(grid.tasks, phase)
+        Runner("moves.rows.move_rows", job, workers).run(grid.tasks, phase)
 
 
 def gather(plan: Gather) -> None:

@@ -31,7 +31,7 @@ def _product_addends(
 ) -> tuple[jobs.Addend, jobs.Addend]:
     """Give the source a kernel for plain sums and the factor a bounded one, where they can succeed."""
     first, second = dtypes
-    variant = f"product_sum.{name}", first, _spacing(source, first), second, _spacing(factor, second)
+    variant = f"sums.product_sum.{name}", first, _spacing(source, first), second, _spacing(factor, second)
     # Sums of wider products nearly always round, and a float64 result needs a far tighter bound.
     plain = kernel(*variant, False) if max(first.size, second.size) <= 2 else 0
     bounded = kernel(*variant, True) if FLOAT64 not in (*dtypes, result) else 0

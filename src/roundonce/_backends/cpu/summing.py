@@ -34,7 +34,7 @@ def storer(result: DType) -> int:
     """Return the kernel that writes finished sums."""
     if result is FLOAT64:
         return kernel(
-            "convert.convert_kernel", FLOAT64, FLOAT64
+            "conversions.convert.convert_kernel", FLOAT64, FLOAT64
         )  # unlike a plain move, it makes NaN canonical
     return convert_kernel(FLOAT64 if result.is_float else INT64, result)
 
@@ -44,20 +44,23 @@ def addend(
 ) -> jobs.Addend:
     loader = convert_kernel(terms, INT64 if terms is INT64 else FLOAT64) if result.is_float else 0
     return jobs.Addend(
-        strips, kernel(f"plain_sum.{accumulate_kernel}", terms, accumulator(result)), loader, terms is INT64
+        strips,
+        kernel(f"sums.plain_sum.{accumulate_kernel}", terms, accumulator(result)),
+        loader,
+        terms is INT64,
     )
 
 
 def magnitude_kernel(name: str, result: DType, *terms: DType) -> int:
     """A bound needs bits to spare, and terms that float64 holds and multiplies without underflow."""
     if result.is_float and result is not FLOAT64 and all(map(FLOAT32.holds, terms)) and reports_rounding():
-        return kernel(f"plain_sum.{name}", terms[0], FLOAT64, True)
+        return kernel(f"sums.plain_sum.{name}", terms[0], FLOAT64, True)
     return 0
 
 
 def compensated_kernel(name: str, result: DType, terms: DType) -> int:
     """For sums with no weight or factor."""
-    return kernel(f"compensated_sum.{name}") if terms is FLOAT64 and result.is_float else 0
+    return kernel(f"sums.compensated_sum.{name}") if terms is FLOAT64 and result.is_float else 0
 
 
 def watches_overflow(terms: DType) -> bool:
@@ -74,7 +77,7 @@ def short_rows(terms: DType, result: DType, base: DType | None = None) -> jobs.S
     """For plain sums."""
     if not (terms.is_float and terms.size <= 2 and result is terms and base in (None, terms)):
         return jobs.NO_SHORT_ROWS
-    accumulate_kernel = kernel("plain_sum.rows_kernel", terms, FLOAT32)
+    accumulate_kernel = kernel("sums.plain_sum.rows_kernel", terms, FLOAT32)
     # The fewer spare bits float32 has, the sooner some sum in a batch rounds.
     most = SHORT_ROW if terms.precision <= BFLOAT16.precision else 1
     return jobs.ShortRows(
@@ -120,7 +123,7 @@ def run_sums(job: jobs.SumJob, workers: int, before_writing: Callable[[], None] 
     pieces = 2 * job.grid.tasks, jobs.PIECE_PARTS, min(job.grid.tile, job.grid.width)
     partials = working_array(pieces, FLOAT64) if may_split else None
     job = job._replace(partials=partials.address if partials else 0, tier_counts=tier_counts.address)
-    runner = Runner("sums.sum_rows", job, workers)
+    runner = Runner("sums.chunks.sum_rows", job, workers)
     before_writing()
     runner.run(job.grid.tasks, jobs.SUM_CHUNKS)
     if may_split:

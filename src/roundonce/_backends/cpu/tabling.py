@@ -77,7 +77,8 @@ def _succeeds(plan: Scatter, layout: _Layout, workers: int, module: str, cell_wo
         is_mean=combine == "mean",
         rounding=summing.rounding(out.dtype, (FLOAT64,)),
     )
-    runner = Runner(f"{module}.sum_in_tables", job, workers).run(table_count * line_chunks, jobs.FILL_TABLES)
+    runner = Runner(f"sums.{module}.sum_in_tables", job, workers)
+    runner.run(table_count * line_chunks, jobs.FILL_TABLES)
     if runner["failed"] or runner.run(job.chunks, jobs.MERGE_TABLES)["failed"]:
         return False
     write_base(plan, convert, fill)

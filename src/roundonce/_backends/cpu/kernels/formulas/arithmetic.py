@@ -25,7 +25,7 @@ from roundonce._backends.cpu.compiler.vectors import (
     where,
 )
 from roundonce._backends.cpu.formula_jobs import FETCHED_ARRAYS, FORMULA_LANES
-from roundonce._backends.cpu.kernels.formats import element_type
+from roundonce._backends.cpu.kernels.conversions.formats import element_type
 from roundonce._backends.functions import settled
 from roundonce._backends.stages import Stage, stages_of, write_stage
 from roundonce._core.dtypes import FLOAT32, FLOAT64, DType

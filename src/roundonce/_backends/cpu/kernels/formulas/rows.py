@@ -26,7 +26,7 @@ from roundonce._backends.cpu.compiler.vectors import (
 )
 from roundonce._backends.cpu.formula_jobs import FORMULA_LANES, FormulaJob
 from roundonce._backends.cpu.kernels import superaccumulator
-from roundonce._backends.cpu.kernels.formats import element_type
+from roundonce._backends.cpu.kernels.conversions.formats import element_type
 from roundonce._backends.cpu.kernels.products.bounds import FLOAT64_UNIT
 from roundonce._backends.cpu.kernels.products.simd import LANES, cut, larger, largest_lane, tree_sum, zeros
 from roundonce._core.dtypes import DType

@@ -11,7 +11,7 @@ from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.structs import Floats
 from roundonce._backends.cpu.compiler.vectors import F64, Vec, constant, load, store, traced, where
 from roundonce._backends.cpu.jobs import CACHE_LINE
-from roundonce._backends.cpu.kernels.formats import element_type
+from roundonce._backends.cpu.kernels.conversions.formats import element_type
 from roundonce._backends.cpu.kernels.products.block import Block, depth_offset, piece_at
 from roundonce._backends.cpu.kernels.products.bounds import DOUBTED, FLOAT64_UNIT
 from roundonce._backends.cpu.kernels.products.packing import FLOAT32_RUN, Panels

@@ -11,7 +11,7 @@ from roundonce._backends.cpu.compiler.intrinsics import multiply_add, prefetch
 from roundonce._backends.cpu.compiler.loops import repeat, when
 from roundonce._backends.cpu.compiler.vectors import I32, Vec, concatenate, join, load, store, traced, where
 from roundonce._backends.cpu.jobs import CACHE_LINE
-from roundonce._backends.cpu.kernels.formats import element_type
+from roundonce._backends.cpu.kernels.conversions.formats import element_type
 from roundonce._backends.cpu.kernels.products.simd import SHUFFLE_BYTES, smaller, transpose, tree_sum, widen
 from roundonce._backends.cpu.product_jobs import VECTOR_BYTES
 from roundonce._core.dtypes import FLOAT32, DType

@@ -9,7 +9,7 @@ from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.vectors import F64, Vec, load, magnitude, store, traced, where
 from roundonce._backends.cpu.jobs import CACHE_LINE
 from roundonce._backends.cpu.kernels.addressing import move_strip
-from roundonce._backends.cpu.kernels.formats import element_type
+from roundonce._backends.cpu.kernels.conversions.formats import element_type
 from roundonce._backends.cpu.kernels.products.block import Block, depth_offset, mark_words, piece_at
 from roundonce._backends.cpu.kernels.products.bounds import (
     FLOAT64_UNIT,

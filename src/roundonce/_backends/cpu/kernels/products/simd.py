@@ -22,7 +22,7 @@ from roundonce._backends.cpu.compiler.vectors import (
     vector_type,
     where,
 )
-from roundonce._backends.cpu.kernels.formats import element_type, to_term
+from roundonce._backends.cpu.kernels.conversions.formats import element_type, to_term
 from roundonce._backends.cpu.product_jobs import VECTOR_BYTES
 from roundonce._core.dtypes import BFLOAT16, FLOAT64, DType
 

@@ -13,7 +13,7 @@ from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.structs import Floats, Ints
 from roundonce._backends.cpu.compiler.vectors import F64, I64, Vec, concatenate, constant, load, store, traced
 from roundonce._backends.cpu.jobs import Spacing
-from roundonce._backends.cpu.kernels.formats import element_type, to_term
+from roundonce._backends.cpu.kernels.conversions.formats import element_type, to_term
 from roundonce._core.dtypes import FLOAT64, DType
 
 _WIDE, _NARROW = 16, 8  # lanes

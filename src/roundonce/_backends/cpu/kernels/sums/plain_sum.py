@@ -33,7 +33,7 @@ from roundonce._backends.cpu.compiler.vectors import (
     traced,
     where,
 )
-from roundonce._backends.cpu.kernels.formats import element_type, to_term
+from roundonce._backends.cpu.kernels.conversions.formats import element_type, to_term
 from roundonce._core.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
 WIDE, NARROW = 32, 8  # lanes

@@ -23,8 +23,8 @@ from roundonce._backends.cpu.compiler.vectors import (
     vector_type,
     where,
 )
-from roundonce._backends.cpu.kernels import byte_floats
-from roundonce._backends.cpu.kernels.bit_tricks import drop_bits, round_to_odd
+from roundonce._backends.cpu.kernels.conversions import byte_floats
+from roundonce._backends.cpu.kernels.conversions.bit_tricks import drop_bits, round_to_odd
 from roundonce._core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, DType
 
 _FRACTION = FLOAT32.precision - 1

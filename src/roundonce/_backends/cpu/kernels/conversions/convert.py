@@ -21,7 +21,7 @@ from roundonce._backends.cpu.compiler.vectors import (
     where,
 )
 from roundonce._backends.cpu.jobs import CACHE_LINE
-from roundonce._backends.cpu.kernels.formats import convert, element_type
+from roundonce._backends.cpu.kernels.conversions.formats import convert, element_type
 from roundonce._core.dtypes import DType
 
 WIDE, NARROW = 32, 8  # lanes

@@ -4,10 +4,10 @@ from roundonce._backends.cpu.compiler.intrinsics import atomic_add, floats
 from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.structs import Floats
 from roundonce._backends.cpu.jobs import BLOCK, LANES, PIECE_PARTS, SUM_CHUNKS, TIER_COUNTS, SumJob
-from roundonce._backends.cpu.kernels import accumulators
 from roundonce._backends.cpu.kernels.addressing import chunk_of, get_key, share, start_of, width_of
-from roundonce._backends.cpu.kernels.batches import Batch, count_terms, first_term, row_of
-from roundonce._backends.cpu.kernels.tiers import (
+from roundonce._backends.cpu.kernels.sums import accumulators
+from roundonce._backends.cpu.kernels.sums.batches import Batch, count_terms, first_term, row_of
+from roundonce._backends.cpu.kernels.sums.tiers import (
     BINNED,
     DOUBLE_DOUBLE,
     WITH_ERROR_BOUND,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from roundonce._backends.cpu.compiler.vectors import load, store, traced
 from roundonce._backends.cpu.jobs import MoveJob
 from roundonce._backends.cpu.kernels.addressing import get_key
-from roundonce._backends.cpu.kernels.formats import convert, element_type
+from roundonce._backends.cpu.kernels.conversions.formats import convert, element_type
 from roundonce._core.dtypes import DType
 
 

@@ -7,7 +7,7 @@ from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.jobs import BLOCK, Addend, SumJob
 from roundonce._backends.cpu.kernels import double_double, superaccumulator
 from roundonce._backends.cpu.kernels.addressing import offset_of
-from roundonce._backends.cpu.kernels.batches import (
+from roundonce._backends.cpu.kernels.sums.batches import (
     REDONE_LANES,
     SECOND_STRIP,
     Batch,
@@ -15,7 +15,7 @@ from roundonce._backends.cpu.kernels.batches import (
     list_terms,
     load_values,
 )
-from roundonce._backends.cpu.kernels.plain_sum import AHEAD
+from roundonce._backends.cpu.kernels.sums.plain_sum import AHEAD
 
 
 @helper

@@ -7,11 +7,18 @@ from roundonce._backends.cpu.compiler.intrinsics import address_of, call, ints
 from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.structs import Floats, report
 from roundonce._backends.cpu.jobs import BLOCK, Addend, SumJob
-from roundonce._backends.cpu.kernels import accumulators, double_double
+from roundonce._backends.cpu.kernels import double_double
 from roundonce._backends.cpu.kernels.addressing import addresses_of
-from roundonce._backends.cpu.kernels.batches import SECOND_STRIP, Batch, divisor_of, list_base, list_terms
 from roundonce._backends.cpu.kernels.products.bounds import FLOAT64_UNIT, is_undecided, spacing_of
-from roundonce._backends.cpu.kernels.redo import redo_unsettled
+from roundonce._backends.cpu.kernels.sums import accumulators
+from roundonce._backends.cpu.kernels.sums.batches import (
+    SECOND_STRIP,
+    Batch,
+    divisor_of,
+    list_base,
+    list_terms,
+)
+from roundonce._backends.cpu.kernels.sums.redo import redo_unsettled
 
 # An exact sum over a smaller divisor can be rounded to float64 and again to 24 bits or fewer with no harm.
 _SAFE_DIVISOR = 2**28

@@ -14,7 +14,7 @@ from roundonce._backends.cpu.compiler.structs import Ints, report
 from roundonce._backends.cpu.compiler.vectors import F64, Vec, load, store, traced
 from roundonce._backends.cpu.jobs import BLOCK, FILL_TABLES, MERGE_TABLES, TableJob
 from roundonce._backends.cpu.kernels.addressing import read_flat
-from roundonce._backends.cpu.kernels.table_blocks import (
+from roundonce._backends.cpu.kernels.sums.table_blocks import (
     AHEAD,
     CACHED_WORDS,
     Buffers,

@@ -13,7 +13,7 @@ from roundonce._backends.cpu.compiler.structs import Floats
 from roundonce._backends.cpu.compiler.vectors import F64, Vec, load, store, traced, where
 from roundonce._backends.cpu.jobs import BINS, PITCH
 from roundonce._backends.cpu.kernels.double_double import power_of_two
-from roundonce._backends.cpu.kernels.plain_sum import NARROW, WIDE
+from roundonce._backends.cpu.kernels.sums.plain_sum import NARROW, WIDE
 
 MOST_TERMS = 2048  # between carries
 _BELOW_TOP = BINS - 2  # the top bin is beyond float32's range, and takes only carries

@@ -27,7 +27,7 @@ from roundonce._backends.cpu.kernels.addressing import (
     offset_of,
     to_addresses,
 )
-from roundonce._backends.cpu.kernels.plain_sum import AHEAD
+from roundonce._backends.cpu.kernels.sums.plain_sum import AHEAD
 from roundonce._backends.cpu.kernels.superaccumulator import MOST_LIMBS
 
 REDONE_LANES = 32  # that superaccumulators work on side by side

@@ -10,7 +10,7 @@ from roundonce._backends.cpu.compiler.loops import repeat, when
 from roundonce._backends.cpu.compiler.structs import Floats, Ints
 from roundonce._backends.cpu.compiler.vectors import F64, I64, Vec, constant, load, magnitude, store, traced
 from roundonce._backends.cpu.jobs import PITCH
-from roundonce._backends.cpu.kernels.plain_sum import AHEAD_BYTES, NARROW, last_lanes
+from roundonce._backends.cpu.kernels.sums.plain_sum import AHEAD_BYTES, NARROW, last_lanes
 
 _SIDE_BY_SIDE = 8  # terms
 _TERMS_AHEAD = 16

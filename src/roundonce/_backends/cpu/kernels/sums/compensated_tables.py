@@ -20,7 +20,7 @@ from roundonce._backends.cpu.jobs import (
 from roundonce._backends.cpu.kernels import double_double
 from roundonce._backends.cpu.kernels.addressing import read_flat
 from roundonce._backends.cpu.kernels.double_double import may_underflow, two_sum
-from roundonce._backends.cpu.kernels.table_blocks import (
+from roundonce._backends.cpu.kernels.sums.table_blocks import (
     AHEAD,
     CACHED_WORDS,
     Buffers,

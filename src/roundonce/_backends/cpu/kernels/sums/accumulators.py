@@ -15,10 +15,11 @@ from roundonce._backends.cpu.compiler.intrinsics import (
 from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.structs import Floats
 from roundonce._backends.cpu.jobs import BINS, BLOCK, DOUBLE_DOUBLE_PARTS, PITCH, SumJob
-from roundonce._backends.cpu.kernels import binned, double_double
+from roundonce._backends.cpu.kernels import double_double
 from roundonce._backends.cpu.kernels.addressing import move_listed
-from roundonce._backends.cpu.kernels.batches import SECOND_STRIP, Batch, load_values
-from roundonce._backends.cpu.kernels.plain_sum import AHEAD
+from roundonce._backends.cpu.kernels.sums import binned
+from roundonce._backends.cpu.kernels.sums.batches import SECOND_STRIP, Batch, load_values
+from roundonce._backends.cpu.kernels.sums.plain_sum import AHEAD
 
 _STRIP_LANES = 128
 _TILE_TERMS, _TILE_WIDTH = 16, 128  # loaded at once; the first-level cache holds them

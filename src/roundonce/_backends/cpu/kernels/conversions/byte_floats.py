@@ -5,8 +5,14 @@ Subnormals are the hard part, since few processors can shift each narrow lane by
 
 from roundonce._backends.cpu import target
 from roundonce._backends.cpu.compiler.vectors import I8, I16, I32, Vec, where
-from roundonce._backends.cpu.kernels import avx2
-from roundonce._backends.cpu.kernels.bit_tricks import as_words, drop_bits, excess, reinterpret, unsigned_min
+from roundonce._backends.cpu.kernels.conversions import avx2
+from roundonce._backends.cpu.kernels.conversions.bit_tricks import (
+    as_words,
+    drop_bits,
+    excess,
+    reinterpret,
+    unsigned_min,
+)
 from roundonce._core.dtypes import BFLOAT16, DType
 
 _MOST_PRECISION = 5  # beyond it, a normalised magnitude would not fit a byte

@@ -34,7 +34,7 @@ from roundonce._backends.cpu.kernels.addressing import (
     offset_of,
     share,
 )
-from roundonce._backends.cpu.kernels.exact_moments import WORDS, exact_moment
+from roundonce._backends.cpu.kernels.moments.exact import WORDS, exact_moment
 from roundonce._backends.cpu.kernels.products.bounds import FLOAT64_UNIT, is_undecided, spacing_of
 from roundonce._backends.cpu.kernels.products.simd import LANES, read_widened, square_root, tree_sum, zeros
 from roundonce._core.dtypes import DType

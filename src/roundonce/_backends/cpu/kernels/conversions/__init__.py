@@ -1,0 +1,1 @@
+"""Conversions between the element types, which every other kernel reads and writes through."""

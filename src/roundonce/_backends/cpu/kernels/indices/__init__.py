@@ -1,0 +1,1 @@
+"""From indices, masks and offsets to sorted keys."""

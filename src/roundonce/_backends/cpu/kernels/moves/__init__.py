@@ -1,0 +1,1 @@
+"""Convert, gather and overwrite."""
