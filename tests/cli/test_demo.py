@@ -41,7 +41,7 @@ def test_the_demo_shows_every_step_in_both_types(text_file):
     assert "[red]text.txt':63words" in re.sub(r"\s", "", result.stdout)
     for name in STEPS:
         assert len(re.findall(rf"^ *{name}( +[\d.e-]+%?){{6}} *$", result.stdout, re.MULTILINE)) == 2
-    assert "compiling" in result.stderr
+    assert result.stderr == "Compiling the kernels that are new, then timing...\n"
 
 
 def test_one_word_that_the_terminal_cannot_show(tmp_path):

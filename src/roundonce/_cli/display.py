@@ -35,11 +35,17 @@ def percent(error: float) -> str:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Give a function that says what is being done: on a spinner, or in lines if this is no terminal."""
+def progress(summary: str | None = None) -> Iterator[Callable[[str], None]]:
+    """Give a function that says what is being done: on a spinner, or in lines if this is no terminal.
+
+    A summary stands for all those lines.
+    """
     errors = Console(stderr=True)
     if errors.is_terminal:
         with errors.status("") as status:
             yield status.update
-    else:
+    elif summary is None:
         yield errors.print
+    else:
+        errors.print(summary)
+        yield lambda step: None

@@ -60,9 +60,9 @@ def run(text: Text) -> None:
         f"Embedding and linear layers of width {layer.WIDTH}, forward and backward. "
         f"Threads: {ro.get_num_threads()}.\n"
     )
-    for dtype in ("bfloat16", "float16"):
-        with progress() as say:
-            table = _run_layer(text, dtype, say)
+    with progress("Compiling the kernels that are new, then timing...") as say:
+        tables = [_run_layer(text, dtype, say) for dtype in ("bfloat16", "float16")]
+    for table in tables:
         console.print(table)
     console.print(
         "Each library gets the same inputs at each step. An error is the distance from the exact answer, "
