@@ -1,5 +1,6 @@
 """The layers' accuracy, and that a row depends on nothing but what it sees."""
 
+import contextlib
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional
 import roundonce as ro
 from roundonce import nn
 from roundonce._core.formulas import FUNCTIONS
+from roundonce.torch import patch, reproducible
 
 TYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -34,6 +36,10 @@ HEADS = [normal(2, 4, 40, 16), normal(2, 2, 50, 16), normal(2, 2, 50, 24)]
 
 def _attention(**keywords):
     return lambda *arrays: functional.scaled_dot_product_attention(*arrays, enable_gqa=True, **keywords)
+
+
+def _stock_attention(*arrays, mask):
+    return functional.scaled_dot_product_attention(*arrays, mask)
 
 
 def _loss(**keywords):
@@ -201,6 +207,51 @@ def test_fully_masked_rows_and_the_lowest_float():
     assert_same_bits(nn.attention(x, x, x, mask=mask), np.float32([[0], [2]]))
     assert np.isnan(nn.attention(x, x, np.float32([[1], [np.nan]]), mask=np.float32([0, lowest]))).all()
     assert np.isnan(nn.cross_entropy(x, [-100, -100]))
+
+
+ATTENTIONS = {
+    "nn": (contextlib.nullcontext, lambda *arrays, mask: nn.attention(*arrays, mask=mask)),
+    "patch": (lambda: patch(matmul=True), _stock_attention),
+    "reproducible": (reproducible, _stock_attention),
+}
+
+
+@pytest.mark.parametrize("way", ATTENTIONS)
+def test_an_infinite_value_reaches_only_its_own_column(way):
+    block, attention = ATTENTIONS[way]
+    inf, zeros = torch.inf, torch.zeros(3, 1)
+    value = torch.tensor([[inf, 1, 3, inf], [0, 1, -inf, -inf], [1, 1, torch.nan, 0]])
+    expected = torch.tensor([[inf, 1, 3, inf], [inf, 1, -inf, torch.nan], [inf, 1, torch.nan, torch.nan]])
+    mask = torch.ones(3, 3, dtype=torch.bool).tril()
+    with block():
+        assert attention(zeros[:1], zeros[:1], value[:1, :2], mask=None).tolist() == [[inf, 1]]
+        for _ in range(3):  # so that the plan for finite values is replayed
+            assert attention(zeros, zeros, torch.ones(3, 4), mask=mask).unique().tolist() == [1]
+        assert_same_bits(attention(zeros, zeros, value, mask=mask), expected)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("flawed", range(4), ids=["query", "key", "value", "grad"])
+def test_attention_has_the_infinities_of_float64_on_what_it_sees(flawed, causal):
+    def row_by_row(query, key, value):
+        ends = range(1, 6) if causal else [5] * 5
+        rows = [(key[:end] @ row / 2).softmax(0) @ value[:end] for row, end in zip(query, ends, strict=True)]
+        return torch.stack(rows)
+
+    for seed, flaw in enumerate([torch.inf, -torch.inf, torch.nan] * 2):
+        arrays = [normal(5, 4, seed=4 * seed + place) for place in range(4)]
+        arrays[flawed][2, 1] = flaw
+        found = with_gradients(lambda *each: nn.attention(*each, causal=causal), arrays[:3], arrays[3])
+        truths = with_gradients(row_by_row, [each.double() for each in arrays[:3]], arrays[3].double())
+        for own, truth in zip(found, truths, strict=True):
+            torch.testing.assert_close(own, truth.float(), equal_nan=True)
+
+
+def test_an_infinity_does_not_hide_a_nan_weight():
+    query, grad = torch.tensor([[torch.nan], [0]]), torch.tensor([[1], [torch.inf]])
+    arrays = [query, torch.ones(2, 1), torch.ones(2, 1)]
+    *_, value_grad = with_gradients(lambda *each: nn.attention(*each, causal=True), arrays, grad)
+    assert_same_bits(value_grad, torch.tensor([[torch.nan], [torch.inf]]))
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -8,6 +8,7 @@ from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import DType
 from roundonce._core.plans import NO_ROW, Backend, Convert, Index, Keys, Locate
 from roundonce._core.views import View, dense_strides
+from roundonce._dispatch.catalogue import HOST
 from roundonce._dispatch.settings import current_settings
 from roundonce._ops import literals
 from roundonce._ops.checks import check_size
@@ -31,6 +32,16 @@ class Call:
     def locate(self, shape: Shape, *indices: Index, skip: int = NO_ROW, last_only: bool = False) -> Keys:
         check = current_settings().check_indices
         return self.backend.locate(Locate(shape, indices, self._device, check, skip, last_only))
+
+    def is_known_to_be_zero(self, flags: View) -> bool:
+        """Check integers as indices, which a replay does too. Another device is not waited for."""
+        if self._device != HOST:
+            return False
+        try:
+            self.backend.locate(Locate(flags.shape, (Index("flags", flags, 1),), HOST, check=True))
+        except IndexError:
+            return False
+        return True
 
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> View:
         check_size(shape, "the result")

@@ -1,7 +1,6 @@
 """Attention's formula, run on one tile of the scores at a time, so that memory grows only with the length.
 
-Every sum is over a whole row or a whole column of a tile, and is exact, so the tiles change no bit. A product
-cannot skip a masked NaN, so such operands are cleaned, and `flaws` carries the NaN to where they are seen.
+Every sum is over a whole row or a whole column of a tile, and is exact, so the tiles change no bit.
 """
 
 import functools
@@ -19,15 +18,10 @@ from roundonce._core.views import View, dense_strides
 from roundonce._ops.call import Call
 from roundonce._ops.checks import broadcast_shape
 from roundonce._ops.evaluating import PerRow, evaluate, sum_into
-from roundonce._ops.products import Matmul
+from roundonce._ops.layers.skipping import Factor, mark, multiply
 
 TILE = 2**20  # scores
 _FEWEST_LINES, _CAUSAL_LINES = 32, 128
-
-
-def _cleaned(x: Value) -> tuple[Value, Value]:
-    """The second is NaN for a row that holds an infinity or a NaN, and else 0."""
-    return where(abs(x) < math.inf, x, 0), row_max(x * 0)
 
 
 class _Scores:
@@ -58,8 +52,10 @@ def _dropped(x: Value, kept: Value | None, boost: Value | None) -> Value:
 
 def _probabilities(
     kept: Value | None, boost: Value | None, dots: Value, scale: Value, *masks: Value | None
-) -> Value:
-    return _dropped(_Scores(dots, scale, *masks).softmax()[0], kept, boost)
+) -> tuple[Value, Value]:
+    scores = _Scores(dots, scale, *masks)
+    p = _dropped(scores.softmax()[0], kept, boost)
+    return p, scores.if_seen(mark(p))
 
 
 def _slopes(
@@ -71,7 +67,6 @@ def _slopes(
     bias: Value | None,
     last: Value | None,
     pulls: Value,
-    grad_flaw: Value,
     peak: Value | None = None,
     total: Value | None = None,
     mean_pull: Value | None = None,
@@ -81,10 +76,11 @@ def _slopes(
     p, peak, total = scores.softmax(peak, total)
     pulls = _dropped(pulls, kept, boost)
     mean_pull = mean_pull or row_sum(scores.if_seen(p * pulls))
-    slope = p * (pulls - mean_pull)
+    slope, p = p * (pulls - mean_pull), _dropped(p, kept, boost)
     return (
         scores.if_seen(slope * scale),
-        scores.if_seen(_dropped(p, kept, boost) + grad_flaw),
+        p,
+        scores.if_seen(mark(p)),
         scores.if_seen(slope),
         peak,
         total,
@@ -113,6 +109,12 @@ class _Tile(NamedTuple):
             view = view if is_broadcast else view.part(axis, part.start, len(part))
         return view
 
+    def at_rows(self, view: View) -> View:
+        return self.of(view, self.rows)
+
+    def at_columns(self, view: View) -> View:
+        return self.of(view, self.columns)
+
 
 def _cut(count: int, step: int) -> list[range]:
     return [range(first, min(first + step, count)) for first in range(0, count, step)]
@@ -128,19 +130,16 @@ class Attending:
     def __init__(
         self, call: Call, query: View, key: View, value: View, mask: View | None, causal: bool, scale: float
     ) -> None:
-        self._call, self._query, self._key, self._mask, self._scale = call, query, key, mask, scale
+        self._call, self._mask, self._scale = call, mask, scale
+        self._query, self._key, self._value = query, key, value
         self._batch = broadcast_shape([each.shape[:-2] for each in (query, key, value)], "the batch axes")
         self._rows, self._columns = query.shape[-2], key.shape[-2]
-        self._value, self._value_flaws = self._clean(value)
         self._positions = call.positions((self._rows,), 0) if causal else None
         self._buffers: dict[int, View] = {}
         self.dropout: Dropout | None = None
 
-    def _clean(self, array: View, with_flaws: bool = True) -> tuple[View, View | None]:
-        cleaned = self._call.empty(array.shape, array.dtype)
-        flaws = self._call.empty(array.shape[:-1], FLOAT32) if with_flaws and array.shape[-1] else None
-        evaluate(self._call, _cleaned, [cleaned, flaws], array.shape, array)
-        return cleaned, flaws
+    def _factor(self, array: View) -> Factor:
+        return Factor(self._call, array, is_masked=bool(self._mask or self._positions))
 
     def _tiles(self, by_rows: bool, is_whole: bool = False) -> Iterator[_Tile]:
         """Each tile has all that is seen of its rows, or of its columns. A whole one has both."""
@@ -167,15 +166,10 @@ class Attending:
             )
         return self._buffers[number].restride(tile.shape, dense_strides(tile.shape, FLOAT32.size))
 
-    def _multiply(self, out: View, a: View, b: View, add: View | None = None) -> None:
-        a = a.broadcast_to((*out.shape[:-2], *a.shape[-2:]))
-        Matmul(a, b, add, FLOAT32.name).plan(self._call, out)
-
     def _scores(self, tile: _Tile) -> list[View | PerRow | float | None]:
         """Return the arguments of `_probabilities`."""
-        dots, flaws = self._buffer(0, tile), self._value_flaws and tile.of(self._value_flaws, tile.columns)
-        keys = _transposed(tile.of(self._key, tile.columns))
-        self._multiply(dots, tile.of(self._query, tile.rows), keys, flaws and flaws.insert(flaws.ndim - 1))
+        dots, keys = self._buffer(0, tile), _transposed(tile.at_columns(self._key))
+        multiply(self._call, dots, tile.at_rows(self._query), keys)
         mask = self._mask and tile.of(self._mask, tile.rows, tile.columns)
         masks = (mask, None) if mask and mask.dtype is BOOL else (None, mask)
         last = self._positions and self._positions.part(
@@ -193,10 +187,11 @@ class Attending:
 
     def forward(self, result: View) -> None:
         total = result if result.dtype is FLOAT32 else self._call.empty(result.shape, FLOAT32)
+        value = self._factor(self._value)
         for tile in self._tiles(by_rows=True):
-            p = self._buffer(1, tile)
-            evaluate(self._call, _probabilities, [p], tile.shape, *self._scores(tile))
-            self._multiply(tile.of(total, tile.rows), p, tile.of(self._value, tile.columns))
+            p, marks = self._buffer(1, tile), self._buffer(2, tile) if value.needs_marks else None
+            evaluate(self._call, _probabilities, [p, marks], tile.shape, *self._scores(tile))
+            value.weigh(tile.at_rows(total), p, marks, tile.at_columns)
         if total is not result:
             self._call.backend.convert(Convert(result, total))
 
@@ -211,31 +206,31 @@ class Attending:
         )
         terms = [each and self._terms(each, shape) for each, shape in zip(gradients, shapes, strict=True)]
         query_grad, key_grad, value_grad, mask_grad = terms
-        query, key = (self._clean(each, with_flaws=False)[0] for each in (self._query, self._key))
-        cleaned_grad, grad_flaws = self._clean(grad)
-        grad_flaws = grad_flaws or call.constant(0, grad.shape[:-1])
+        factors = query, key, pull = [self._factor(each) for each in (self._query, self._key, grad)]
         is_whole = rows > 0 and rows * columns <= (TILE // 16 if self._positions else TILE)
         statistics = [] if is_whole else [call.empty(grad.shape[:-1], FLOAT32) for _ in range(3)]
 
         def run(tile: _Tile, by_rows: bool, by_columns: bool) -> None:
             pulls, slopes, p = (self._buffer(number, tile) for number in (1, 2, 3))
-            self._multiply(pulls, tile.of(grad, tile.rows), _transposed(tile.of(self._value, tile.columns)))
-            kept = [tile.of(each, tile.rows) for each in statistics]
+            marks = self._buffer(4, tile) if any(each.needs_marks for each in factors) else None
+            multiply(call, pulls, tile.at_rows(grad), _transposed(tile.at_columns(self._value)))
+            kept = [tile.at_rows(each) for each in statistics]
             outs = [
                 slopes,
                 p if by_columns and value_grad else None,
+                marks,
                 tile.of(mask_grad, tile.rows, tile.columns) if by_rows and mask_grad else None,
             ]
             outs += kept if kept and by_rows else [None] * 3
-            given = map(PerRow, [tile.of(grad_flaws, tile.rows), *([] if by_rows else kept)])
+            given = [] if by_rows else map(PerRow, kept)
             evaluate(call, _slopes, outs, tile.shape, *self._scores(tile), pulls, *given)
+            # Where a query or a key is not finite, a probability and its slope are both 0 or NaN.
             if by_rows and query_grad:
-                self._multiply(tile.of(query_grad, tile.rows), slopes, tile.of(key, tile.columns))
-            for gradient, weights, operand in [(key_grad, slopes, query), (value_grad, p, cleaned_grad)]:
+                key.weigh(tile.at_rows(query_grad), slopes, marks, tile.at_columns)
+            for gradient, weights, factor in [(key_grad, slopes, query), (value_grad, p, pull)]:
                 if by_columns and gradient:
-                    self._multiply(
-                        tile.of(gradient, tile.columns), _transposed(weights), tile.of(operand, tile.rows)
-                    )
+                    across = _transposed(weights), marks and _transposed(marks)
+                    factor.weigh(tile.at_columns(gradient), *across, tile.at_rows)
 
         if mask_grad and self._positions:  # tiles leave out what no row sees
             call.backend.convert(Convert(mask_grad, call.constant(0, mask_grad.shape)))
