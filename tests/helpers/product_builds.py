@@ -39,6 +39,7 @@ CALLS = {
         for name, call in linear_calls(dtype).items()
     },
     "attention": lambda: ro.matmul(empty(8, 12, 128, 64), empty(8, 128, 12, 64).permute(0, 2, 3, 1)),
+    "square": lambda: ro.matmul(empty(1024, 1024), empty(1024, 1024)),
     "odd": lambda: ro.matmul(empty(1001, 999), empty(999, 1003)),
     "small": lambda: ro.matmul(empty(9, 17), empty(17, 9), add=empty(dtype="float64")),
     "float8": lambda: ro.matmul(empty(40, 33, dtype="float8_e4m3fn"), empty(33, 70, dtype="float8_e4m3fn")),

@@ -1,6 +1,7 @@
 """PyTorch tensors."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ MODULE = "torch"
 BFLOAT16_VIEW = "view(torch.bfloat16)"
 HAS_SPARSE_GRADIENTS = True
 PLAIN_CLASSES: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
+
+# Calls a function out of every block's sight. The blocks put their own here as they are imported.
+unseen: Callable[..., Any] = operator.call
 
 _NATIVE_TYPES = {dtype: getattr(torch, name) for name, dtype in BY_NAME.items() if hasattr(torch, name)}
 _OUR_TYPES = {native: dtype for dtype, native in _NATIVE_TYPES.items()}

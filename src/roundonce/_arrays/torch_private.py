@@ -117,6 +117,7 @@ _PATCH = "patch and watch"
 get_kernel = _needed("torch.library.get_kernel", f"{_PATCH} (it came in PyTorch 2.9)")
 scoped_library = _needed("torch.library._scoped_library", _PATCH)
 without_torch_function = _needed("torch._C.DisableTorchFunction", _PATCH)
+with_torch_function = _needed("torch._C._EnableTorchFunction", "replaying calls on Triton")
 set_grad_enabled = _needed("torch._C._set_grad_enabled", _PATCH)
 dispatch_key = _needed("torch._C._dispatch_key_parse", _PATCH)
 key_of_device = _needed("torch._C._dispatch_key_for_device", _PATCH)

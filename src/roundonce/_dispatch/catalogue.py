@@ -40,6 +40,8 @@ def load(name: str) -> Provider | str:
             return cast(Provider, importlib.import_module(BUILT_IN[name]))
         except ModuleNotFoundError as error:
             return f"the {name} back end needs the package {error.name}"
+        except ImportError as error:
+            return f"the {name} back end failed to load ({error})"
     if name not in _plugins():
         available = ", ".join(map(repr, sorted({*BUILT_IN, *_plugins()})))
         raise ValueError(f"unknown backend {name!r}; available: {available}")

@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from roundonce._arrays import torch as frontend
 from roundonce._arrays import torch_private
 from roundonce._arrays.torch_private import set_grad_enabled, without_torch_function
 from roundonce._dispatch.autograd_threads import inheriting
@@ -50,6 +51,9 @@ def unseen(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         return function(*args, **keywords)
     finally:
         _thread.muted = outer
+
+
+frontend.unseen = unseen
 
 
 def seen_by(layer: int, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

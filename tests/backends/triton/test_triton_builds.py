@@ -1,9 +1,32 @@
 """Every Triton kernel compiles for real GPUs, and the code for sm_90 is fit to be fast."""
 
 import json
+from pathlib import Path
 
 import pytest
 from on_device import run_with_compiler
+from support import run_python
+
+from roundonce._backends.triton import release
+
+
+def test_the_oldest_release_is_the_one_that_we_declare():
+    declared = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    assert '"triton>={}.{}"'.format(*release.OLDEST) in declared
+
+
+def test_an_older_release_falls_back(tmp_path):
+    (tmp_path / "triton.py").write_text('__version__ = "3.3.1"')
+    source = f"""
+        import sys, warnings, numpy, roundonce as ro
+
+        sys.path.insert(0, {str(tmp_path)!r})
+        with warnings.catch_warnings(record=True) as caught, ro.use(backend="triton"):
+            print(ro.sum(numpy.ones(3)), caught[0].category.__name__, caught[0].message)
+    """
+    printed = run_python(source)
+    assert printed.startswith("3.0 FallbackWarning")
+    assert "needs Triton 3.6 or later, and finds 3.3.1" in printed
 
 
 def build(target, calls):

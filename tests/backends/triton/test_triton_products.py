@@ -248,6 +248,11 @@ def test_vecdot(axis):
     check(ro.vecdot, a[:, :34], b.T[:, :34], axis)
 
 
+@pytest.mark.thorough
+def test_a_full_tile_compiles_for_blackwell():
+    assert '"multiply_tiles"' in run_with_compiler("product_builds.py", "sm_100", "^square")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_the_kernels_compile_and_a_tile_stays_in_registers(target):

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import roundonce as ro
 from roundonce._backends.triton import launch
+from roundonce.torch import reproducible
 
 
 def fresh(rng):
@@ -60,8 +61,49 @@ def test_in_inference_mode():
 def test_what_a_capture_cannot_account_for_is_planned():
     assert planned_among(lambda x, y, ids: ro.index_put(x, (ids > 2,), y[0])) == 4
     assert planned_among(lambda x, y, ids: ro.embedding_sparse_grad(x, ids, 6)) == 4
-    with torch._C.DisableTorchFunction():
-        assert planned_among(REPLAYED["index_add in place"]) == 4
+
+
+def test_a_caller_that_has_switched_function_modes_off_is_replayed_and_stays_unseen():
+    class Refusing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            raise AssertionError(func)
+
+    with Refusing(), torch._C.DisableTorchFunction():
+        assert planned_among(REPLAYED["index_add in place"]) == 2
+
+
+def test_calls_from_an_override_are_replayed_on_any_part_of_a_tensor():
+    """A draw of 1,030 numbers writes its last six on their own."""
+
+    def step(data, number):
+        torch.manual_seed(number)
+        return data[number : number + 1030].normal_(number).add(1, alpha=number + 0.5)
+
+    with reproducible():
+        expected = [step(torch.empty(1040), number) for number in range(4)]
+        with on_triton():
+            for number in range(4):
+                with planned_calls() as planned:
+                    assert_same_bits(step(torch.empty(1040, device=DEVICE), number), expected[number])
+                assert len(planned) == (2 if number < 2 else 0)
+
+
+def test_no_block_sees_the_calls_within_a_primitive():
+    """`reproducible` would refuse the `cummax` that finds the bags."""
+
+    def bags(x, y, ids):
+        offsets = ids[:2] * 0
+        offsets[1] = 4
+        return ro.embedding_bag(ids, x, offsets)
+
+    with reproducible():
+        assert planned_among(bags) == 2
+
+
+def test_work_on_the_host_ignores_the_default_device():
+    x = torch.tensor([3.0, 4.0], dtype=torch.float64, device=DEVICE)
+    with on_triton(), torch.device("meta"):
+        assert ro.norm(x).item() == 5
 
 
 def test_a_replay_checks_indices_before_it_writes():

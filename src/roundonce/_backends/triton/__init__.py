@@ -2,6 +2,7 @@
 
 import torch
 
+from roundonce._backends.triton import release  # noqa: F401  (first, to refuse an old Triton)
 from roundonce._backends.triton.capture import TensorCapture as Capture
 from roundonce._backends.triton.evaluation import evaluate
 from roundonce._backends.triton.indices import bags, locate, nonzero, unique

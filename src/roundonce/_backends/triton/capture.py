@@ -13,6 +13,8 @@ import triton.language as tl
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from roundonce._arrays.torch_private import has, with_torch_function, without_torch_function
+from roundonce._backends.triton.shielding import shielded
 from roundonce._core.capture import Capture, Replay
 from roundonce._core.dtypes import DType
 from roundonce._core.views import View
@@ -22,7 +24,8 @@ Slots: TypeAlias = dict[int, torch.Tensor]
 _ARGUMENTS = (torch.Tensor, int, float, str, type(None), DType, tl.constexpr, tl.dtype)
 
 # Their answers follow from the call's pattern, or serve only to compare addresses.
-_QUERIES = {"__get__", "__len__", "data_ptr", "device", "dim", "numel", "size", "stride", "untyped_storage"}
+_QUERIES = {"__get__", "__len__", "device", "dim", "element_size", "numel", "size", "stride"}
+_QUERIES |= {"data_ptr", "untyped_storage"}
 _MAY_DO_NOTHING = {"to", "resolve_neg", "contiguous"}
 _SHAPED_BY_DATA = {"nonzero", "unique"}  # a replay would only find that it does not fit
 
@@ -72,12 +75,10 @@ def _builder(value: Any, slot_of: Callable[[torch.Tensor], int]) -> Callable[[Sl
 
 
 def _replay_of(steps: list[_Step], given: list[int]) -> Replay:
+    @shielded
     def replay(arrays: list[Any], addresses: list[int]) -> bool:
         slots = dict(zip(given, arrays, strict=True))
-        try:
-            return all(_take(step, slots) for step in steps)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError("the device has too little memory for this call's working arrays") from error
+        return all(_take(step, slots) for step in steps)
 
     return replay
 
@@ -97,13 +98,16 @@ def _take(step: _Step, slots: Slots) -> bool:
 
 
 class _Watcher(TorchFunctionMode):
+    """It is the only mode that sees a captured call, whose caller may have switched the program's own off."""
+
     def __init__(self, note: Callable[..., None]) -> None:
         super().__init__()
         self._note = note
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        returned = func(*args, **(kwargs or {}))
-        self._note(func, args, kwargs or {}, returned)
+        with without_torch_function():
+            returned = func(*args, **(kwargs or {}))
+            self._note(func, args, kwargs or {}, returned)
         return returned
 
 
@@ -114,7 +118,7 @@ class TensorCapture(Capture):
         self._last_reads: dict[int, int] = {}  # for each slot, the step that last needs it
         self._steps: list[_Step] = []
         self._given = [self._slot_for(view.owner) for view in operands]
-        self._is_watching = self._is_launching = False
+        self._is_launching = False
 
     def _slot_for(self, tensor: torch.Tensor) -> int:
         slot: int = self._slots.setdefault(tensor, len(self._last_reads))
@@ -132,7 +136,6 @@ class TensorCapture(Capture):
         self._steps.append(_Step(function, arguments, made, None if made else returned, []))
 
     def _note(self, function: Any, args: Any, keywords: Any, returned: Any) -> None:
-        self._is_watching = True
         name = getattr(function, "__name__", "")
         makes_tensors = bool(_tensors(returned))
         is_idle = name in _MAY_DO_NOTHING and returned is args[0]
@@ -155,12 +158,15 @@ class TensorCapture(Capture):
             self._is_launching = False
 
     def run(self, call: Callable[[], Any]) -> Any:
-        with _Watcher(self._note):
+        if not has(with_torch_function, without_torch_function):
+            self.is_spoiled = True
+            return call()
+        with with_torch_function(), _Watcher(self._note):  # an override runs with modes switched off
             return super().run(call)
 
     def finish(self, results: Sequence[View]) -> Replay | None:
-        if not (self._is_watching and all(view.owner in self._slots for view in results)):
-            return None  # PyTorch's function modes were switched off
+        if not all(view.owner in self._slots for view in results):
+            return None
         fresh = [self._slots[view.owner] for view in results]
         for slot, step in self._last_reads.items():
             if slot not in (*self._given, *fresh):

@@ -8,7 +8,6 @@ from roundonce._backends.axes import merge, padded_strides, size_of
 from roundonce._backends.stages import Stage, stages_of
 from roundonce._backends.triton.launch import (
     TILE,
-    allocating,
     array_of,
     as_view,
     ceil_div,
@@ -19,6 +18,7 @@ from roundonce._backends.triton.launch import (
     tile_side,
 )
 from roundonce._backends.triton.moves import convert, fill
+from roundonce._backends.triton.shielding import shielded
 from roundonce._backends.triton.sources import float_bits, stage_kernel
 from roundonce._backends.triton.sums import reduce
 from roundonce._core.dtypes import FLOAT32
@@ -28,7 +28,6 @@ from roundonce._core.views import View
 _TILE = TILE // 4  # float64 steps take many registers
 
 
-@allocating()
 def _reduced(operation: str, source: View) -> View:
     device, shape, width = source.owner.device, source.shape[:-1], source.shape[-1]
     result = empty(shape, FLOAT32, device)
@@ -65,6 +64,7 @@ def _run_stage(plan: Evaluate, number: int, stage: Stage, views: list[View]) -> 
     )
 
 
+@shielded
 def evaluate(plan: Evaluate) -> None:
     formula, outs, inputs, _ = plan
     if not any(out.size for out in outs):

@@ -12,7 +12,6 @@ from roundonce._backends.triton.jobs import Count, Groups, IndexColumn
 from roundonce._backends.triton.kernels.locating import find_keys
 from roundonce._backends.triton.launch import (
     TILE,
-    allocating,
     as_view,
     by_rows,
     ceil_div,
@@ -21,6 +20,7 @@ from roundonce._backends.triton.launch import (
     offset_type,
 )
 from roundonce._backends.triton.moves import convert
+from roundonce._backends.triton.shielding import shielded
 from roundonce._core.dtypes import BOOL, INT32, INT64, DType
 from roundonce._core.plans import NO_ROW, Bags, Convert, Keys, Locate, bad_offsets
 from roundonce._core.views import View
@@ -57,7 +57,6 @@ def _differs_from_neighbour(ordered: torch.Tensor, step: int) -> torch.Tensor:
     return marks
 
 
-@allocating()
 def keep_last(keys: Keys) -> Keys:
     if keys.ascends:
         return keys
@@ -67,7 +66,6 @@ def keep_last(keys: Keys) -> Keys:
     return Keys(as_view(winners, keys.rows.shape, keys.rows.dtype), keys.bound)
 
 
-@allocating()
 def group(keys: Keys, piece: int) -> Groups:
     """Sort the keys. Counting their runs would wait for the device, so list as many as there could be."""
     ordered, order = _sort(keys)
@@ -77,6 +75,7 @@ def group(keys: Keys, piece: int) -> Groups:
     return Groups(ordered, order, ranks, starts, Count.of(ceil_div(keys.rows.size, piece)))
 
 
+@shielded
 def locate(plan: Locate) -> Keys:
     length, bound = math.prod(plan.shape), math.prod([index.extent for index in plan.indices])
     device = torch.device(plan.device)
@@ -100,7 +99,7 @@ def locate(plan: Locate) -> Keys:
     return keep_last(keys) if plan.last_only else keys
 
 
-@allocating()
+@shielded
 def bags(plan: Bags) -> Keys:
     rows = plan.keys.rows
     positions = torch.arange(rows.size, device=rows.owner.device)
@@ -117,13 +116,13 @@ def bags(plan: Bags) -> Keys:
     return Keys(as_view(numbers.masked_fill(rows.owner == NO_ROW, NO_ROW), rows.shape, INT64), count)
 
 
-@allocating()
+@shielded
 def nonzero(mask: View) -> View:
     positions = _copy(mask, BOOL).nonzero().flatten()
     return as_view(positions, tuple(positions.shape), INT64)
 
 
-@allocating()
+@shielded
 def unique(keys: Keys) -> tuple[View, Keys]:
     distinct, ranks = torch.unique(_sortable(keys), sorted=True, return_inverse=True)
     skipped = int((distinct[:1] == NO_ROW).sum())  # it sorts first, and its rank becomes NO_ROW

@@ -17,7 +17,6 @@ import torch
 import triton
 import triton.language as tl
 
-from roundonce._core import capture
 from roundonce._core.dtypes import DType
 from roundonce._core.views import View
 
@@ -51,14 +50,17 @@ def format_of(dtype: DType) -> Constant:
     return row if triton.knobs.runtime.interpret else tl.constexpr(row)  # the interpreter unwraps nothing
 
 
+@torch.overrides.wrap_torch_function(lambda memory, count: (memory,))  # type: ignore[untyped-decorator]
+def _skip(memory: torch.Tensor, count: int) -> torch.Tensor:
+    """A capture takes this for one step, since a replay's tensor may lie elsewhere in its storage."""
+    return memory.as_strided((1,), (1,), memory.storage_offset() + count)
+
+
 def starting_at(view: View) -> torch.Tensor:
     """Return a tensor that starts at a view's first element."""
     memory: torch.Tensor = view.owner
-    if view.address == memory.data_ptr():
-        return memory
-    capture.spoil()  # a replay's tensor may lie elsewhere in its storage
     skipped = (view.address - memory.data_ptr()) // memory.element_size()
-    return memory.as_strided((1,), (1,), memory.storage_offset() + skipped)
+    return _skip(memory, skipped) if skipped else memory
 
 
 class Count(NamedTuple):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -68,15 +68,6 @@ def as_view(tensor: torch.Tensor, shape: Shape, dtype: DType) -> View:
     return View(tensor.data_ptr(), shape, dense_strides(shape, dtype.size), dtype, tensor)
 
 
-@contextlib.contextmanager
-def allocating() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError("the device has too little memory for this call's working arrays") from error
-
-
-@allocating()
 def empty(shape: Shape, dtype: DType, device: torch.device) -> View:
     """Allocate working memory, whose owner is flat."""
     return as_view(

@@ -8,8 +8,9 @@ import math
 import torch
 
 from roundonce._backends.triton.evaluation import evaluate
-from roundonce._backends.triton.launch import allocating, as_view, empty
+from roundonce._backends.triton.launch import as_view, empty
 from roundonce._backends.triton.moves import convert, fill
+from roundonce._backends.triton.shielding import shielded
 from roundonce._backends.triton.sums import reduce
 from roundonce._core import capture, lazy
 from roundonce._core.dtypes import FLOAT64, INT_OF_SIZE
@@ -45,13 +46,15 @@ def _on_host(plan: Moments, sources: list[View], places: torch.Tensor) -> torch.
         bits = _dense(source).view(getattr(torch, INT_OF_SIZE[source.dtype.size].name))
         rows = bits.view(plan.out.size, -1)[places].cpu()
         views.append(as_view(rows, tuple(rows.shape), source.dtype))
-    results = torch.empty(len(places), dtype=getattr(torch, INT_OF_SIZE[plan.out.dtype.size].name))
+    results = torch.empty(
+        len(places), dtype=getattr(torch, INT_OF_SIZE[plan.out.dtype.size].name), device="cpu"
+    )
     on_host = plan._replace(out=as_view(results, (len(places),), plan.out.dtype), sources=tuple(views))
     lazy.module("roundonce._backends.cpu").moments(on_host)
     return results.to(places.device)
 
 
-@allocating()
+@shielded
 def moments(plan: Moments) -> None:
     out, device = plan.out, plan.out.owner.device
     sources = [source for source in plan.sources if source.size]

@@ -20,6 +20,7 @@ from roundonce._backends.triton.launch import (
     offset_type,
     tile_side,
 )
+from roundonce._backends.triton.shielding import shielded
 from roundonce._core.dtypes import FLOAT32
 from roundonce._core.plans import Convert, Gather, Keys
 from roundonce._core.views import View
@@ -58,6 +59,7 @@ def _move(
     )
 
 
+@shielded
 def convert(plan: Convert) -> None:
     if plan.out.size:
         rows, strip = copy_axes(plan)
@@ -84,6 +86,7 @@ def _move_by_key(
         _move((out, source), arrays, rows, columns, target_keys, source_keys)
 
 
+@shielded
 def gather(plan: Gather) -> None:
     keys = plan.keys.rows
     _move_by_key(plan.out, plan.table, plan.out.ndim - keys.ndim, keys.size, source_keys=starting_at(keys))

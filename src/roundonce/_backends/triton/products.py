@@ -34,6 +34,8 @@ from roundonce._backends.triton.launch import (
     tile_side,
 )
 from roundonce._backends.triton.moves import fill
+from roundonce._backends.triton.release import RELEASE
+from roundonce._backends.triton.shielding import shielded
 from roundonce._backends.triton.sums import Tile
 from roundonce._core.dtypes import FLOAT64
 from roundonce._core.plans import Matmul, Reduce
@@ -63,8 +65,13 @@ def has_float64(device: torch.device) -> bool:
 
 def _dot_options() -> dict[str, Any]:
     """Triton 3.6 aborts on AMD's float64 matrix instruction. Asked for a size that has none, it uses FMA."""
-    is_old = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
-    return {"matrix_instr_nonkdim": 32} if is_old and _compiler() == "hip" else {}
+    return {"matrix_instr_nonkdim": 32} if RELEASE < (3, 9) and _compiler() == "hip" else {}
+
+
+def _misuses_tensor_memory() -> bool:
+    """Triton 3.6 gives a tile of 64 rows to that of sm_100, which holds no float64. Fewer get FMA."""
+    is_suspect = RELEASE < (3, 9) and _compiler() == "cuda"
+    return is_suspect and 100 <= triton.runtime.driver.active.get_current_target().arch < 120
 
 
 def _as_reduction(plan: Matmul) -> Reduce:
@@ -151,6 +158,8 @@ class _Product:
 
     def _step(self, height: int, area: int) -> int:
         """Count the terms in one `tl.dot`. A full tile has registers for 32 only if they load as vectors."""
+        if _misuses_tensor_memory():
+            return 16
         job = self._job
         ends = [
             job.terms.number if job.source_terms[0] == 1 else height,
@@ -162,7 +171,8 @@ class _Product:
         return 32 if area < _SIDE**2 or (is_aligned and is_16_bit and not _dot_options()) else 16
 
     def in_tiles(self, height: int) -> None:
-        rows, lanes = (max(covering(side, _SIDE), _LEAST_SIDE) for side in (height, self._job.width))
+        rows = max(covering(height, _SIDE // 2 if _misuses_tensor_memory() else _SIDE), _LEAST_SIDE)
+        lanes = max(covering(self._job.width, _SIDE), _LEAST_SIDE)
         matrices, tiles = self._rows // height, ceil_div(height, rows) * ceil_div(self._job.width, lanes)
         # A flat tile waits on memory, and more of them fit.
         self._cut(_BUSY_TILES * _SIDE**2 // (rows * lanes * matrices * tiles), SHORTEST_TILED_PIECE)
@@ -193,6 +203,7 @@ class _Product:
         self._over_items(redo_products, job, rows, tile, terms)
 
 
+@shielded
 def matmul(plan: Matmul) -> None:
     out, a, b, add = plan
     if out.size == 0:

@@ -5,8 +5,9 @@ import math
 
 import torch
 
-from roundonce._backends.triton.launch import allocating, as_view, empty
+from roundonce._backends.triton.launch import as_view, empty
 from roundonce._backends.triton.moves import convert
+from roundonce._backends.triton.shielding import shielded
 from roundonce._backends.triton.sums import reduce
 from roundonce._core.dtypes import BOOL, FLOAT64, INT64, DType
 from roundonce._core.plans import Convert, Reduce, Scan
@@ -42,7 +43,7 @@ def _digits(source: View, bits: int) -> tuple[list[torch.Tensor], list[float]]:
     return digits, [1.0, *units]
 
 
-@allocating()
+@shielded
 def scan(plan: Scan) -> None:
     out, source = plan
     if out.size == 0:

@@ -34,6 +34,7 @@ from roundonce._backends.triton.launch import (
     tile_side,
 )
 from roundonce._backends.triton.moves import convert, fill, overwrite
+from roundonce._backends.triton.shielding import shielded
 from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import INT8, INT32, INT64, DType
 from roundonce._core.plans import Reduce, Scatter
@@ -178,6 +179,7 @@ def lay_out_reduction(plan: Reduce, base: View | None = None) -> tuple[SumJob, i
     return job, rows, tile
 
 
+@shielded
 def reduce(plan: Reduce, base: View | None = None) -> None:
     """A sum of one or more products may have a `base`, of the result's shape, as one more term."""
     out, source, divisor, factor, _ = plan
@@ -239,6 +241,7 @@ def _scatter_sums(plan: Scatter) -> None:
         sums.run(JOINED_ROWS, chunks, join_tile(_FEW_PIECES, width))
 
 
+@shielded
 def scatter(plan: Scatter) -> None:
     if plan.out.size == 0 or plan.source.size == 0 or plan.keys.rows.size == 0:
         write_base(plan, convert, fill)
