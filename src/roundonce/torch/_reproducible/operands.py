@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from roundonce._core.arguments import Shape, as_axes
+from roundonce._core.dtypes import INT_OF_SIZE
 from roundonce._dispatch import plan_cache
 from roundonce._ops.arithmetic import Arithmetic
 from roundonce._ops.operation import Operation
@@ -52,18 +53,35 @@ def axes_of(x: Tensor, dim: int | Sequence[int] | None) -> Shape:
     return as_axes(listed or None, x.ndim or 1)[: x.ndim]
 
 
+def placed(operand: Operand, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Return an operand as a tensor on a device, where one number arrives as a kernel's argument.
+
+    A copy from the host would wait for the device, and a CUDA graph would refuse it.
+    """
+    if not isinstance(operand, Tensor):
+        operand = torch.as_tensor(operand, dtype=dtype, device=_CPU)
+    elif dtype is not None:
+        operand = operand.to(dtype)
+    if operand.ndim or not operand.is_cpu or device.type == "cpu":
+        return operand.to(device)
+    bits = operand.view(getattr(torch, INT_OF_SIZE[operand.element_size()].name))
+    return torch.full((), bits.item(), dtype=bits.dtype, device=device).view(operand.dtype)
+
+
 @functools.lru_cache(maxsize=256)
-def _number(value: float, sign: float, device: torch.device, place: int) -> Tensor:
+def _number(value: float, sign: float, place: int) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(value, dtype=torch.float64, device="cpu").float().to(device)
+        return torch.tensor(value, dtype=torch.float64, device="cpu").float()
 
 
 def number(value: float, device: torch.device, place: int) -> Tensor:
     """Round a number to a float32 tensor, which the plan cache lets vary. Nothing may write to it.
 
-    Each `place` in a call has its own, since the cache declines operands that it cannot tell apart.
+    Each `place` in a call has its own, since the cache declines operands that it cannot tell apart. Only the
+    host's are kept: a CUDA graph, or another stream, could read a device's after it was evicted.
     """
-    return _number(value, math.copysign(1, value), device, place)  # -0.0 equals 0.0
+    on_host = _number(value, math.copysign(1, value), place)  # -0.0 equals 0.0
+    return on_host if device is _CPU else placed(on_host, device)
 
 
 def replayed(define: Callable[..., Operation]) -> Callable[..., Any]:
@@ -101,7 +119,7 @@ def fused(formula: str, dtype: torch.dtype, *operands: Operand, out: Tensor | No
             each = number(each, device, place)
         elif each.dtype not in NARROW and not (place and each.dtype is torch.bool):
             each = each.float()
-        arrays[place] = each if device is _CPU or each.ndim else each.to(device)
+        arrays[place] = each if device is _CPU or each.ndim else placed(each, device)
     name = name if out is None else narrow_name(out.dtype)
     result: Tensor = _arithmetic(*arrays, formula, name, out=out)
     return result

@@ -12,12 +12,22 @@ from roundonce._core.dtypes import BY_NAME
 from roundonce._ops.draws import FIXED_TYPES, Draw
 from roundonce._ops.running import run
 from roundonce._ops.scans import Cumsum
-from roundonce.torch._reproducible.operands import FLOATS, INTEGERS, Operand, fused, narrow_name, number
+from roundonce.torch._reproducible.operands import (
+    FLOATS,
+    INTEGERS,
+    Operand,
+    fused,
+    narrow_name,
+    number,
+    placed,
+)
 from roundonce.torch._reproducible.ordering import largest_first
 from roundonce.torch._reproducible.refusing import UncoveredError
 from roundonce.torch._reproducible.routing import Function
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_WIDE_RANGE = 2**33  # in a narrower one, a remainder favours no number by more than 2**-30
+_RARE = 2.0**-14  # 24 random bits may overstate a smaller probability by more than a thousandth
 
 
 def _require(condition: Any, complaint: str) -> None:
@@ -25,22 +35,34 @@ def _require(condition: Any, complaint: str) -> None:
         raise UncoveredError(complaint)
 
 
+def _is_capturing(device: torch.device) -> bool:
+    ask = device.type != "cpu" and getattr(
+        getattr(torch, device.type, None), "is_current_stream_capturing", None
+    )
+    return bool(ask and ask())
+
+
+def _next_key(device: torch.device, generator: Generator | None) -> Tensor:
+    """Two outputs of the Mersenne Twister, which are the same on every machine."""
+    _require(generator is None or generator.device.type == "cpu", "the generator must be a CPU's")
+    _require(not _is_capturing(device), "a captured graph would repeat its numbers, so draw them outside it")
+    return torch.empty((), dtype=torch.int64, device="cpu").random_(_LOWEST, None, generator=generator)
+
+
 def drawn(
     distribution: str,
     parameters: tuple[float, ...],
     shape: Shape,
     device: torch.device,
-    generator: Generator | None = None,
+    generator: Generator | Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`out` is filled if that takes no copy."""
+    """`out` is filled if that takes no copy. A call that draws more than once gives a key for `generator`."""
     name = FIXED_TYPES.get(distribution) or narrow_name(dtype)
-    _require(generator is None or generator.device.type == "cpu", "the generator must be a CPU's")
-    # Two outputs of the Mersenne Twister, which are the same on every machine.
-    key = torch.empty((), dtype=torch.int64, device="cpu").random_(_LOWEST, None, generator=generator)
+    key = generator if isinstance(generator, Tensor) else _next_key(device, generator)
     arrays = tuple([number(each, device, place) for place, each in enumerate(parameters)])
-    draw = Draw(arrays, key.to(device), math.prod(shape), distribution, name)
+    draw = Draw(arrays, placed(key, device), math.prod(shape), distribution, name)
     if out is not None and out.is_contiguous():
         run(draw, out.view(-1))
         return out
@@ -48,15 +70,17 @@ def drawn(
     return reshape_without_base(run(draw), shape)  # type: ignore[no-any-return]
 
 
-def _bits(like: Tensor, generator: Generator | None) -> Tensor:
+def _bits(like: Tensor, generator: Generator | Tensor | None) -> Tensor:
     return drawn("bits", (0,), like.shape, like.device, generator)
 
 
 def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = None, out: Any = None) -> Tensor:
     _require(x.dtype in FLOATS and low <= high <= low + torch.finfo(x.dtype).max, "the range is not valid")
-    if x.dtype is torch.float64:
-        return (_bits(x, generator) >> 11 & 2**53 - 1).double() * 2.0**-53 * (high - low) + low
     # Rounding must not reach the open end of the range.
+    if x.dtype is torch.float64:
+        units = (_bits(x, generator) >> 11 & 2**53 - 1).double() * 2.0**-53
+        values = units * (high - low) + low
+        return values.masked_fill_(values >= high, math.nextafter(high, low))
     ends = torch.tensor([high, low], dtype=torch.float32, device="cpu").to(x.dtype)
     top = ends[0].nextafter(ends[1]).item()
     return drawn("uniform", (low, high - low, top), x.shape, x.device, generator, x.dtype, out)
@@ -84,10 +108,37 @@ def _bernoulli(x: Tensor, p: Operand | None = None, *, generator: Generator | No
     p = x if p is None else p
     if not isinstance(p, Tensor):
         _require(0 <= p <= 1, "p is not a probability")
-        return drawn("bernoulli", (p,), x.shape, x.device, generator).to(x.dtype)
+        if not 0 < p < _RARE:
+            return drawn("bernoulli", (p,), x.shape, x.device, generator).to(x.dtype)
+        p = number(p, x.device, 0)
+    key = _next_key(x.device, generator)
     _require(p.dtype in FLOATS and ((p >= 0) & (p <= 1)).all(), "p is not a probability")
-    units = drawn("uniform", (0, 1, 1), x.shape, x.device, generator)
-    return (units < p.to(x.device, torch.float32)).to(x.dtype)
+    p, units = placed(p, x.device, torch.float32), drawn("uniform", (0, 1, 1), x.shape, x.device, key)
+    hits = units < p
+    if (hits & (p < _RARE)).any():  # the next 24 bits decide within the step that p lies in
+        finer = (_bits(x, key) >> 16 & 2**24 - 1).float() * 2.0**-48
+        hits &= (p >= _RARE) | (finer < p - units)
+    return hits.to(x.dtype)
+
+
+def _evenly_below(count: int, like: Tensor, generator: Generator | None) -> Tensor:
+    """Return unsigned numbers in int64. Bits past the last whole multiple of `count` are drawn again."""
+    key, span = _next_key(like.device, generator), 2**63 if count <= 2**63 else 2**64
+    last = span - span % count - 1
+
+    def draw(shape: Shape) -> Tensor:
+        bits = drawn("bits", (0,), shape, like.device, key)
+        bits = bits & _HIGHEST if span == 2**63 else bits
+        if count < _WIDE_RANGE or last == span - 1:
+            return bits
+        is_past = (bits ^ _LOWEST) > last + _LOWEST  # as unsigned
+        if again := int(is_past.count_nonzero()):
+            key.add_(1)
+            bits = bits.masked_scatter(is_past, draw((again,)))
+        return bits
+
+    bits = draw(like.shape)
+    return bits % count if count < 2**63 else bits
 
 
 def _integers(x: Tensor, *bounds: int | None, generator: Generator | None = None) -> Tensor:
@@ -103,12 +154,7 @@ def _integers(x: Tensor, *bounds: int | None, generator: Generator | None = None
     low, high = (0, None, *bounds)[-2:] if len(bounds) != 1 else (0, bounds[0])
     low, high = low or 0, most + 1 if high is None else high
     _require(least <= low < high <= most + 1, "the type does not hold the range")
-    bits, count = _bits(x, generator), high - low
-    if count < 2**63:
-        return ((bits & _HIGHEST) % count + low).to(x.dtype)
-    # The count is past int64, so offset both sides of an unsigned comparison, and let the sums wrap.
-    is_past = (bits ^ _LOWEST) > count - 1 + _LOWEST
-    return torch.where(is_past, bits - (count - 2**64), bits) + low
+    return (_evenly_below(high - low, x, generator) + low).to(x.dtype)  # the sum may wrap
 
 
 def _permutation(count: int, *, generator: Generator | None = None, like: Tensor) -> Tensor:
@@ -120,6 +166,13 @@ def _permutation(count: int, *, generator: Generator | None = None, like: Tensor
     return order.to(like.dtype)
 
 
+def _ranks(p: Tensor, waits: Tensor) -> Tensor:
+    """Return integers in the order that `p / waits` would have, if its exponent had no limits."""
+    fractions, exponents = torch.frexp(p)
+    ranks = (fractions / waits).double().view(torch.int64) - 1023 * 2**52 + exponents.long() * 2**52
+    return ranks.masked_fill(p == 0, _LOWEST)
+
+
 def _multinomial(
     p: Tensor, count: int, replacement: bool = False, *, generator: Any = None, like: Any = None
 ) -> Tensor:
@@ -129,11 +182,19 @@ def _multinomial(
     _require(((p >= 0) & (p < math.inf)).all() and p.any(-1).all(), "the weights are no distribution")
     if replacement and count > 1:
         totals = run(Cumsum(p, p.ndim - 1, "float64", False))
+        if (overflows := totals[..., -1:].isinf()).any():
+            totals = run(Cumsum(torch.where(overflows, p * 2.0**-64, p), p.ndim - 1, "float64", False))
         units = _uniform(totals.new_empty((*p.shape[:-1], count)), generator=generator)
         return torch.searchsorted(totals / totals[..., -1:].clone(), units, right=True)
     # The first of independent exponential waits to end, each at its weight's rate.
     waits = drawn("exponential", (1,), p.shape, p.device, generator)
-    return largest_first((p if p.dtype is torch.float64 else p.float()) / waits, count)
+    p = p if p.dtype is torch.float64 else p.float()
+    speeds = p / waits
+    picks = largest_first(speeds, count)
+    picked = speeds.gather(-1, picks)
+    if ((picked > torch.finfo(p.dtype).tiny) & (picked < math.inf)).all():
+        return picks
+    return _ranks(p, waits).argsort(dim=-1, descending=True, stable=True)[..., :count].contiguous()
 
 
 def dropout_mask(p: float, shape: Shape, device: torch.device) -> tuple[Tensor, float]:
