@@ -15,7 +15,9 @@ from roundonce._autograd.torch_ops import OPS
 from roundonce._ops.arithmetic import Arithmetic
 from roundonce._ops.draws import Draw
 from roundonce._ops.layers.dropping import DroppingAttention
+from roundonce._ops.moments import Spread
 from roundonce._ops.operation import OPERATIONS, Operation
+from roundonce._ops.scaled import ScaledContraction
 from roundonce.testing._cases.record import internal
 
 # Each takes data of shape (n, 3), and n ids below 3.
@@ -68,6 +70,8 @@ def op_calls():
         ro.cast(x, "float16", saturate=True)
         ro.embedding_bag(ids[None], x, sparse=True).sum().backward()
         internal(Arithmetic)(x, x, None, None, "mul", "float32")
+        internal(Spread)(x, (0,), False, 1, "float32", "var")
+        internal(ScaledContraction)(x, x, x[0], "float32", (0, 1), (0, 1), (1,), (3,), "matmul", 3.0, 2.0)
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")
         internal(DroppingAttention)(x, x, x, None, True, None, ids > 0, 1.5).sum().backward()
     return calls

@@ -164,6 +164,9 @@ F.cross_entropy(x, c, label_smoothing=0.25)
 F.cross_entropy(x, c, label_smoothing=0.25, reduction="none")
 F.cross_entropy(x, c, label_smoothing=0.25, ignore_index=0)
 F.cross_entropy(x, c, v.detach().abs())
+F.cross_entropy(x.mT, c, v.detach().abs(), ignore_index=2, axis=1, reduction="none")
+F.cross_entropy(x.mT, F.softmax(y.detach()).mT, soft_label=True, axis=1, reduction="none")
+F.cross_entropy(F.softmax(x), c, use_softmax=False)
 F.cross_entropy(x, F.softmax(y.detach()), soft_label=True)
 nn.CrossEntropyLoss()(x, c) + F.mse_loss(x, y) + F.l1_loss(x, y) + F.smooth_l1_loss(x, y)
 F.nll_loss(F.log_softmax(x[0]), c[0])
@@ -453,3 +456,55 @@ def test_recomputing_gives_the_same_gradients():
         layer(x).tanh().backward()
         recompute(layer, again, preserve_rng_state=False).tanh().backward()
     assert_same_bits(array(again.grad), array(x.grad))
+
+
+def half(values):
+    return tensor(np.array(values, "bfloat16"))
+
+
+@pytest.mark.parametrize("name", ["addmm", "baddbmm", "addmm_"])
+def test_what_a_factor_of_zero_multiplies_is_not_read(name):
+    nan, two = (half([[[each]]] if name == "baddbmm" else [[each]]) for each in (np.nan, 2))
+    with patch():
+        assert array(getattr(nan * 1, name)(two, two, beta=0.0)).item() == 4
+        assert array(getattr(two * 1, name)(nan, nan, alpha=0.0, beta=3.0)).item() == 6
+
+
+def test_alpha_and_beta_are_part_of_the_exact_sum():
+    """Each answer lies just past a tie, by less than float32 can tell."""
+    terms = [256, 1, 2**-30]
+    addend, x, y = half([[0]]), half([terms] * 3), half([[1]] * 3)
+    with patch():
+        found = paddle.addmm(addend, x, y, beta=0.5, alpha=2.0)
+        found.backward(tensor(np.array([terms], "bfloat16").T, False))
+    assert array(found).tolist() == [[516]] * 3
+    assert array(addend.grad).item() == 129
+    assert array(x.grad).tolist() == [[2 * each] * 3 for each in terms]
+    assert array(y.grad).tolist() == [[2 * 66048], [516], [516 * 2**-30]]
+
+
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")
+@pytest.mark.parametrize("correction", [-2, 2, 3])
+def test_a_correction_of_any_size(correction):
+    x = np.float32([[1, 2], [1, 1], [1, np.inf], [0, 2**-60]])
+    expected = tensor(x).var(1, correction=correction)
+    with patch():
+        found = half(x).var(1, correction=correction)
+    np.testing.assert_array_equal(array(found).astype(np.float32), array(expected))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "F.cross_entropy(x, label, weight=ones([3], x.dtype))",
+        "F.cross_entropy(x, F.one_hot(label, 3).astype(x.dtype), soft_label=True)",
+        "F.softmax_with_cross_entropy(x, label[:, None])",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated")
+def test_no_form_of_cross_entropy_stops_at_64(line):
+    x = half([[-100, 0, -np.inf]])
+    with patch():
+        loss = eval(line, {"F": functional, "x": x, "label": to_ids([0]), "ones": paddle.ones})
+        loss.backward()
+    assert (array(loss).item(), array(x.grad).tolist()) == (100, [[-1, 1, 0]])

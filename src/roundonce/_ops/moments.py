@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, Literal, cast
 
 from roundonce._core.arguments import Ints, as_axes, as_count, as_int
-from roundonce._core.dtypes import BY_NAME, DType
+from roundonce._core.dtypes import BY_NAME, FLOAT64, DType
 from roundonce._core.formulas import Value, where
 from roundonce._core.plans import Moments, Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
@@ -47,16 +47,18 @@ class _Moment(Operation):
         return ShapeDtype(reduced_shape(self.x.shape, self.axis, self.keepdims), self.dtype)
 
     def plan(self, call: Call, result: View) -> None:
-        kept, statistic = kept_axes(self.x.shape, self.axis), cast(Literal["norm", "var", "std"], self.name)
+        kept, statistic = (
+            kept_axes(self.x.shape, self.axis),
+            cast(Literal["norm", "var", "std"], self.supported_as()),
+        )
         if result.size:
             out, source = result.permute(kept) if self.keepdims else result, call.apart_from_out(self.x)
             call.backend.moments(Moments(out, (source.move_to_front(kept),), statistic, self.ddof))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
-        root = None if self.name == "var" else on.apply(self.replace(dtype=_working_name(self)))
-        return {
-            "x": on.apply(MomentGrad(self.x, grads[0], root, self.axis, self.keepdims, self.ddof, self.name))
-        }
+        name = self.supported_as()
+        root = None if name == "var" else on.apply(self.replace(dtype=_working_name(self)))
+        return {"x": on.apply(MomentGrad(self.x, grads[0], root, self.axis, self.keepdims, self.ddof, name))}
 
     def vmap(self, batch: Batch) -> Array:
         return batch.together(self, axis=after_batch(self.axis))
@@ -72,6 +74,23 @@ class Var(_Moment, primitives=["moments", "evaluate"]):
 
 class Std(_Moment, primitives=["moments", "evaluate"]):
     pass
+
+
+class Spread(_Moment, counts_as="var"):
+    """The frameworks' var or std. `ddof` may be negative, and if it leaves no terms, the divisor is 0."""
+
+    operator: Text
+
+    def supported_as(self) -> str:
+        return self.operator
+
+    def plan(self, call: Call, result: View) -> None:
+        if term_count(self.x.shape, self.axis) > max(self.ddof, 0):
+            super().plan(call, result)
+            return
+        spread = call.empty(result.shape, FLOAT64)  # in which a narrow float's cannot round to 0
+        Std(self.x, self.axis, self.keepdims, 0, FLOAT64.name).plan(call, spread)
+        evaluate(call, operator.truediv, [result], result.shape, spread, 0, working=FLOAT64)
 
 
 class JointNorm(Operation, counts_as="norm"):

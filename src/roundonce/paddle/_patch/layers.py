@@ -1,11 +1,13 @@
 """Paddle's layers, by the formulas of `roundonce.nn`."""
 
+import functools
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 
 import roundonce as ro
 from roundonce._core.arguments import as_axes, as_axis
@@ -65,6 +67,30 @@ def _swiglu(x: Tensor, y: Tensor | None) -> Any:
     return multiply(ro.nn.silu(gate), value, dtype)
 
 
+def _softmax_and_loss(
+    x: Tensor, label: Tensor, is_soft: bool, has_logits: bool, is_stable: bool, ignored: int, axis: int
+) -> Any:
+    """Paddle's kernel would limit the loss to 64."""
+    if not (has_logits and x.size):
+        return _C_ops.cross_entropy_with_softmax(x, label, is_soft, has_logits, is_stable, ignored, axis)
+    if not is_soft:
+        rows, labels = x.moveaxis(axis, -1), label.squeeze(axis)
+        losses = ro.nn.cross_entropy(rows, labels, ignore_index=ignored, reduction="none").unsqueeze(axis)
+    elif label.shape != x.shape:
+        raise ValueError(f"label has shape {tuple(label.shape)}, but input has shape {tuple(x.shape)}")
+    else:
+        logs = ro.nn.log_softmax(x, axis).masked_fill(label == 0, 0)  # a masked class's is -inf
+        losses = ro.vecdot(logs, -label.detach(), axis, keepdims=True)
+    return ro.nn.softmax(x.detach(), axis), losses
+
+
+@functools.lru_cache(maxsize=1)
+def _with_our_kernel(loss: types.FunctionType) -> Callable[..., Any]:
+    """Copy Paddle's function, which has its own ways to weigh and to count the rows."""
+    kernels = types.SimpleNamespace(**vars(_C_ops) | {"cross_entropy_with_softmax": _softmax_and_loss})
+    return types.FunctionType(loss.__code__, loss.__globals__ | {"_C_ops": kernels}, None, loss.__defaults__)
+
+
 def _cross_entropy(
     call: Call,
     input: Tensor,
@@ -79,10 +105,11 @@ def _cross_entropy(
     name: str | None = None,
 ) -> Any:
     dtype, axis = half_type(input), as_axis(axis, input.ndim)
-    if weight is not None or soft_label or holds_floats(label) or not (use_softmax and input.size):
-        return widened(call, dtype)
+    is_soft = soft_label or holds_floats(label)
     if label_smoothing and (ignore_index >= 0 or label.ndim == input.ndim or axis != input.ndim - 1):
-        return widened(call, dtype)  # Paddle treats these as soft labels
+        is_soft = True
+    if weight is not None or is_soft or not (use_softmax and input.size):
+        return widened(call._replace(function=_with_our_kernel(call.function)), dtype)
     logits = input if axis == input.ndim - 1 else input.moveaxis(axis, -1)
     labels = label.squeeze(axis) if label.ndim == input.ndim else label
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
@@ -155,4 +182,5 @@ STAND_INS = {
     ),
     "dropout": with_call(_dropout),
     "cross_entropy": with_call(_cross_entropy),
+    "cross_entropy_with_softmax": lambda call: widened(call._replace(function=_softmax_and_loss)),
 }

@@ -6,9 +6,9 @@ from typing import Any
 from paddle import Tensor
 
 import roundonce as ro
-from roundonce._ops.products import Contraction
+from roundonce._ops.products import Contraction, Matmul
+from roundonce._ops.scaled import fit_float32, scaled
 from roundonce.paddle._calls import Call
-from roundonce.paddle._patch.arithmetic import add, multiply
 from roundonce.paddle._patch.stand_ins import applied, half_type, with_arguments, with_call
 from roundonce.paddle._patch.widened import widened
 
@@ -47,13 +47,12 @@ def _dot(x: Tensor, y: Tensor, name: str | None = None) -> Any:
     return ro.vecdot(x, y)
 
 
-def _addmm(addend: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Any:
-    """With `alpha`, the product is first rounded to float32."""
-    dtype = half_type(addend, x, y)
-    scaled = addend if beta == 1 else multiply(addend, beta, "float32")
-    if alpha == 1:
-        return ro.matmul(x, y, add=scaled)
-    return add(scaled, ro.matmul(x, y, dtype="float32"), dtype, alpha)
+def _addmm(call: Call, addend: Tensor, x: Tensor, y: Tensor, beta: float, alpha: float) -> Any:
+    dtype, rank = half_type(addend, x, y), 2 if call.kernel == "addmm" else 3
+    _of_ranks(x, y, (rank, rank))
+    if not fit_float32(alpha, beta):
+        return widened(call)
+    return applied(scaled(Matmul(x, y, addend, dtype), alpha, beta))
 
 
 def _einsum(call: Call, operands: list[Tensor], equation: str) -> Any:
@@ -78,9 +77,8 @@ STAND_INS = {
             "bmm": _bmm,
             "mv": _mv,
             "dot": _dot,
-            "addmm": _addmm,
-            "baddbmm": _addmm,
         }
     ),
+    **dict.fromkeys(["addmm", "baddbmm"], with_call(_addmm)),
     "einsum": with_call(_einsum),
 }

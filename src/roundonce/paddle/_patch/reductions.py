@@ -6,9 +6,11 @@ import paddle
 from paddle import Tensor
 
 import roundonce as ro
+from roundonce._core.arguments import as_axes
+from roundonce._ops.moments import Spread
 from roundonce.paddle._arguments import as_ints, reduced_axes
 from roundonce.paddle._calls import Call
-from roundonce.paddle._patch.stand_ins import half_type, reshaped, with_arguments, with_call
+from roundonce.paddle._patch.stand_ins import applied, half_type, reshaped, with_arguments, with_call
 from roundonce.paddle._patch.widened import widened
 from roundonce.paddle.moves import cast
 from roundonce.paddle.reductions import mean, sum
@@ -54,7 +56,8 @@ def _spread(
     if correction % 1 or (unbiased is not None and correction != 1) or not x.ndim:
         return widened(call)
     ddof = int(correction if unbiased is None else bool(unbiased))
-    return getattr(ro, call.name)(x, reduced_axes(x, axis), ddof=ddof, keepdims=keepdim)
+    axes = as_axes(reduced_axes(x, axis), x.ndim)
+    return applied(Spread(x, axes, bool(keepdim), ddof, half_type(x), call.name))
 
 
 STAND_INS = {

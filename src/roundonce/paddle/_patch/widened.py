@@ -23,7 +23,7 @@ digamma stanh
 relu6 leaky_relu prelu elu selu celu softplus softsign softshrink hardshrink hardtanh hardsigmoid hardswish
 logsigmoid mish tanh_shrink thresholded_relu
 
-cross_entropy_with_softmax sigmoid_cross_entropy_with_logits bce_loss nll_loss kldiv_loss huber_loss log_loss
+sigmoid_cross_entropy_with_logits bce_loss nll_loss kldiv_loss huber_loss log_loss
 label_smooth clip_by_norm
 """
 

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Iterator
 
 import roundonce as ro
+from roundonce._core.arguments import as_axes
 from roundonce._core.dtypes import DType
-from roundonce._ops.moments import MomentGrad
+from roundonce._ops.moments import MomentGrad, Spread
 from roundonce.testing._cases.columns import Column, factors
 from roundonce.testing._cases.derived import gradient_record
-from roundonce.testing._cases.record import Form, Record
+from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._generator import Case, CaseGenerator
+
+_corrected = internal(Spread)
 
 
 def _columns(dtype: DType) -> Iterator[Column]:
@@ -41,6 +44,13 @@ def _any_moment(make: CaseGenerator) -> Case:
     return _moment(make.pick(["norm", "var", "std"]), make)
 
 
+def _any_correction(make: CaseGenerator) -> Case:
+    make.at_most(200)
+    x = make.data(make.shape())
+    how = as_axes(make.axes(x.ndim), x.ndim), make.pick([False, True]), make.pick([-2, 1, 3, 500])
+    return Case(_corrected, (x, *how, make.float_type(), make.pick(["var", "std"])), {})
+
+
 def _record(name: str, stock: dict[str, str]) -> Record:
     function = getattr(ro, name)
     form = Form(function, lambda x, _: (x, 0), stock, data=_columns)
@@ -67,6 +77,12 @@ RECORDS = [
         "joint_norm",
         _joint,
         [Form(ro.norm, lambda x, _: ((x[:1], x[1:]),), data=_columns)],
+        has_meaning=False,
+    ),
+    Record(
+        "spread",
+        _any_correction,
+        [Form(_corrected, lambda x, _: (x, (0,), False, 1, x.dtype.name, "var"), data=_columns)],
         has_meaning=False,
     ),
     gradient_record(MomentGrad, _any_moment, [Form(ro.std, lambda x, _: (x, 0), data=factors)]),

@@ -7,12 +7,13 @@ import numpy as np
 import roundonce as ro
 from roundonce._core.arguments import Shape
 from roundonce._ops.products import Contraction
+from roundonce._ops.scaled import ScaledContraction
 from roundonce.testing._cases.columns import factors
 from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._data import Array
 from roundonce.testing._generator import Case, CaseGenerator, wide
 
-_contraction = internal(Contraction)
+_contraction, _scaled = internal(Contraction), internal(ScaledContraction)
 
 
 def _operands(make: CaseGenerator, a_shape: Shape, b_shape: Shape) -> tuple[Array, Array, str | None]:
@@ -74,6 +75,12 @@ def _contract(make: CaseGenerator) -> Case:
     return Case(_contraction, (a, b), keywords, meaning)
 
 
+def _scale(make: CaseGenerator) -> Case:
+    plain = _contract(make)
+    alpha, beta = (make.pick([0.0, 1.0, -3.0, 1 + 2.0**-23]) for _ in range(2))
+    return Case(_scaled, plain.args, {**plain.keywords, "alpha": alpha, "beta": beta})
+
+
 def _squares_by_batch(x: Array, ids: Array) -> tuple[Any, ...]:
     """Sum over two axes that do not merge, as the gradient of a weight that a batch shares may."""
     pair = np.stack([x, np.zeros_like(x)], 1).swapaxes(0, 1)
@@ -112,4 +119,10 @@ RECORDS = [
         lambda x, _: ro.vecdot(x, x[:, :1], 0, keepdims=True),
     ),
     Record("contraction", _contract, [Form(_contraction, _squares_by_batch, data=factors)]),
+    Record(
+        "scaled_contraction",
+        _scale,
+        [Form(_scaled, lambda x, ids: (*_squares_by_batch(x, ids), 3.0, 1.0), data=factors)],
+        has_meaning=False,
+    ),
 ]

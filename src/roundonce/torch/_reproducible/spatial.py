@@ -137,7 +137,7 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *op
     narrow_name(x.dtype)
     is_training, momentum, eps, _ = options
     if not x.numel():
-        return x.clone()
+        return _by_channel(x.clone(), weight, bias).to(x.dtype)
     if (mean is None or variance is None) and not (is_training and mean is variance):
         raise UncoveredError("a running statistic is missing")
     if not is_training:

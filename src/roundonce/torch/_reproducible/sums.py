@@ -11,7 +11,7 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._arrays.torch_private import INDEX_PUT_KERNEL
 from roundonce._ops.layers.softmax import Logsumexp
-from roundonce._ops.moments import Norm, Std, Var
+from roundonce._ops.moments import Norm, Spread
 from roundonce._ops.reductions import Mean, Sum
 from roundonce._ops.running import run
 from roundonce.torch._dispatcher import StandIn
@@ -58,15 +58,15 @@ def _cumsum(x: Tensor, dim: int, *, dtype: Any = None, like: Tensor | None = Non
     return ro.cumsum(x, dim, dtype=_float_name(x, dtype, like)).contiguous()
 
 
-def _spread(rules: Any, x: Tensor, dim: Axes = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _spread(name: str, x: Tensor, dim: Axes = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     correction = 1 if correction is None else correction
     if correction % 1:
         raise UncoveredError("the correction is no integer")
-    return run(rules(x, axes_of(x, dim), keepdim, int(correction), _float_name(x, None)))
+    return run(Spread(x, axes_of(x, dim), keepdim, int(correction), _float_name(x, None), name))
 
 
-def _with_mean(rules: Any, x: Tensor, dim: Axes = None, **how: Any) -> Any:
-    return _spread(rules, x, dim, **how), _reduction(Mean, x, dim, how.get("keepdim", False))
+def _with_mean(name: str, x: Tensor, dim: Axes = None, **how: Any) -> Any:
+    return _spread(name, x, dim, **how), _reduction(Mean, x, dim, how.get("keepdim", False))
 
 
 @composed
@@ -98,8 +98,9 @@ def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
 
 @composed
 @without_autocast
-def _outer(x: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Any:
-    return torch.addmm(x, a.unsqueeze(-1), b.unsqueeze(0), **factors)
+def _outer(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    a, alpha = (a, alpha) if alpha else (a * 0, 1)  # unlike addmm, it reads what an alpha of 0 multiplies
+    return torch.addmm(x, a.unsqueeze(-1), b.unsqueeze(0), beta=beta, alpha=alpha)
 
 
 def _bincount(ids: Tensor, weights: Tensor, minlength: int = 0) -> Any:
@@ -111,10 +112,10 @@ FAMILIES: dict[str, Function] = {
     "sum": partial(_reduction, Sum),
     "mean": partial(_reduction, Mean),
     "cumsum": _cumsum,
-    "var": partial(_spread, Var),
-    "std": partial(_spread, Std),
-    "var_mean": partial(_with_mean, Var),
-    "std_mean": partial(_with_mean, Std),
+    "var": partial(_spread, "var"),
+    "std": partial(_spread, "std"),
+    "var_mean": partial(_with_mean, "var"),
+    "std_mean": partial(_with_mean, "std"),
     "linalg_vector_norm": _norm,
     "norm": _norm,
     "logsumexp": _logsumexp,

@@ -3,27 +3,18 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-import roundonce as ro
+from roundonce._core.dtypes import as_dtype
+from roundonce._ops.products import Matmul
+from roundonce._ops.running import run
+from roundonce._ops.scaled import fit_float32, scaled, single
 from roundonce.torch._restated.call import FLOATS, NARROW, Restated, Restater, each_of
 
-_LARGEST = torch.finfo(torch.float32).max
 
-
-def times(factor: float, x: Tensor) -> Tensor:
-    """PyTorch rounds the factor to float32. Its product with a narrow float is then exact in float64."""
-    return x if factor == 1 else x.double() * float(np.float32(factor))
-
-
-def has_exact_factors(dtype: torch.dtype, alpha: Any, beta: Any) -> bool:
-    if alpha == 1 and beta in (0, 1):
-        return True
-    return dtype in NARROW and all(
-        not isinstance(each, complex) and abs(each) <= _LARGEST for each in (alpha, beta)
-    )
+def has_exact_factors(dtype: torch.dtype, alpha: complex, beta: complex) -> bool:
+    return (alpha == 1 and beta in (0, 1)) or (dtype in NARROW and fit_float32(alpha, beta))
 
 
 def _product(
@@ -46,15 +37,12 @@ def _product(
 
     def compute(wanted: torch.dtype) -> Any:
         left, right = (a.transpose(0, 1).flatten(1), b.flatten(0, 1)) if operator == "addbmm" else (a, b)
-        if alpha == 0:  # what is multiplied by 0 is not read, and so its NaNs do not spread
-            left, right = torch.zeros_like(left), torch.zeros_like(right)
-        addend = (
-            add if add is None else times(beta, add) if beta != 0 else add.new_zeros(()).expand(add.shape)
-        )
         if wanted == torch.float64 and a.dtype in NARROW:  # to measure from; the exact one is far slower
-            product = times(alpha, left).double() @ right.double()
-            return product if addend is None else product + addend
-        return ro.matmul(times(alpha, left), right, add=addend, dtype=wanted)
+            if add is None:
+                return left.double() @ right.double()
+            kernel: Any = getattr(torch, operator)
+            return kernel(add.double(), a.double(), b.double(), alpha=single(alpha), beta=single(beta))
+        return run(scaled(Matmul(left, right, add, as_dtype(wanted, "dtype").name), alpha, beta))
 
     return Restated(operator, a, a.dtype, compute, "float64")
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 import roundonce as ro
 from roundonce._arrays.torch_private import sparse_parts
+from roundonce._ops.scaled import single
 from roundonce.torch._dispatcher import has_memory
 from roundonce.torch._restated import scatters
 from roundonce.torch._restated.call import FLOATS, Restated, Restater, coalesced_of, each_of
-from roundonce.torch._restated.products import has_exact_factors, times
+from roundonce.torch._restated.products import has_exact_factors
 from roundonce.torch._restated.widened import widened
 
 PRODUCT = "sparse product"
@@ -88,6 +89,11 @@ def _vector_product(add: Tensor | None, a: Tensor, vector: Tensor, **factors: An
     return call and call._replace(compute=lambda wanted: call.compute(wanted).flatten())
 
 
+def _times(factor: float, x: Tensor) -> Tensor:
+    """A float32 factor's product with a narrow float is exact in float64."""
+    return x if factor == 1 else x.double() * single(factor)
+
+
 def _product(add: Tensor | None, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Restated | None:
     dense = [b] if add is None else [b, add]
     if a.layout not in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc) or not all(
@@ -111,12 +117,12 @@ def _product(add: Tensor | None, a: Tensor, b: Tensor, beta: Any, alpha: Any) ->
             torch.arange(len(a), device=b.device),
             rows,
             columns,
-            times(alpha, values),
+            _times(alpha, values),
             b,
         )
         if add is not None and beta != 0:
             bags, ids = torch.cat([rows, own]), torch.cat([columns, own + len(b)])
-            weights = torch.cat([weights, times(beta, values.new_ones(len(a)))])
+            weights = torch.cat([weights, _times(beta, values.new_ones(len(a)))])
             table = torch.cat([b, add.expand(len(a), b.shape[1])])
         bags, order = bags.sort()
         return ro.embedding_bag(
