@@ -5,6 +5,7 @@
 # With --models, whole models are trained instead, on another release of PyTorch, and must give the same bits.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source tools/cases.sh
 python=${PYTHON:-python3}
 environment=$(realpath -m "${ENVIRONMENT:-.venv-arm}")
 system=$environment/system
@@ -36,7 +37,6 @@ emulate() {
     exec qemu-aarch64 -cpu neoverse-n1 -L "$system" "$system/usr/bin/python3" -m pytest --noconftest "$@"
 }
 
-requirements=$(grep '^dependencies' pyproject.toml | grep -oE '(llvmlite|numpy|ml_dtypes)[^"]*')
 if [ "$(cat "$environment/installed" 2>/dev/null)" != "$requirements" ]; then
     unpack_python
     install_wheels "$environment/packages" $requirements pytest
@@ -56,9 +56,4 @@ if [ "${1-}" = --models ]; then
         emulate tests/models/test_fingerprints.py -k recorded "${@:2}"
 fi
 
-few=every_kernel
-for case in {cast,sum,embedding,embedding_grad,index_put,segment_sum,matmul,vecdot,var,cumsum,softmax}-bfloat16 \
-    {,segment_}sum-float64 cast-float16 sum-float8_e4m3fn matmul-float32 exp-float32; do
-    few+=" or test_hard_data[$case]"
-done
 PYTHONPATH=src:$environment/packages emulate tools/operator_cases.py -k "$few" "$@"

@@ -28,7 +28,7 @@ BOOLS = [False, True]
 
 def compiled(kernel):
     """Return a kernel as a function of arrays."""
-    machine, linker = target.machine(), llvm.create_lljit_compiler(use_jit_link=True)
+    machine, linker = target.machine(), llvm.create_lljit_compiler(use_jit_link=target.HAS_JITLINK)
     code = machine.emit_object(optimise(kernel, "entry", machine))
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")
     library = builder.link(linker, "test")

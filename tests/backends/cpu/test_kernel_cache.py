@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -11,11 +10,14 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from support import run_python
 
 import roundonce as ro
 from roundonce._backends.cpu import kernels
 from roundonce._backends.cpu.runtime import cache, digests
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX calls")
 
 CAST = """
     import sys, numpy as np, roundonce as ro
@@ -71,12 +73,13 @@ def test_the_kernels_that_were_used_longest_ago_make_room(tmp_path, monkeypatch)
         os.utime(tmp_path / key, (0, 10 - age))
     cache.read(used)
     cache.fetch(new, lambda: bytes(1000))
-    kept = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    kept = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
     assert kept == {"a users file", used, new}
 
 
+@posix_only
 def test_only_a_terminal_is_told_of_compiling_and_only_once(tmp_path):
-    terminal, screen = pty.openpty()
+    terminal, screen = os.openpty()
     for number, (errors, expected) in enumerate([(subprocess.PIPE, b""), (screen, None)]):
         environment = os.environ | {"ROUNDONCE_CACHE_DIR": str(tmp_path / str(number))}
         command = [sys.executable, "-c", textwrap.dedent(CAST)]
@@ -84,6 +87,7 @@ def test_only_a_terminal_is_told_of_compiling_and_only_once(tmp_path):
     assert os.read(terminal, 1000) == b"roundonce: compiling kernels, which later runs will reuse...\r\n"
 
 
+@posix_only  # tools/crowded.py does this for Windows
 def test_kernels_link_among_gigabytes_of_arrays():
     program = """
         import mmap, numpy as np, roundonce as ro
@@ -114,7 +118,7 @@ def test_a_kernels_digest_covers_all_that_compiling_it_imports():
 
 
 def test_an_edit_or_another_llvm_changes_only_the_keys_that_it_should(tmp_path):
-    shutil.copytree(Path(ro.__file__).parent, tmp_path / "roundonce")
+    shutil.copytree(Path(ro.__file__).parent, tmp_path / "roundonce", copy_function=shutil.copyfile)
     program = """
         from roundonce._backends.cpu.runtime import cache, digests
         kernels = (f"roundonce._backends.cpu.kernels.{name}" for name in ("conversions.convert", "worker"))

@@ -31,7 +31,13 @@ CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in FEATURES
 HAS_AVX512 = "+avx512f" in FEATURES
 HAS_AVX512_FP16 = "+avx512fp16" in FEATURES
 
+# JITLink maps a kernel's code and constants in one piece, so 32-bit offsets reach from one to the other.
+# llvmlite has only LLVM's older linker on Windows. That maps them apart, and gigabytes of arrays may lie
+# between, so kernels hold whole addresses there.
+HAS_JITLINK = "windows" not in TRIPLE
+
 
 def machine() -> Any:
+    reloc, model = ("pic", "small") if HAS_JITLINK else ("static", "jitdefault")
     target = llvm.Target.from_triple(TRIPLE)
-    return target.create_target_machine(cpu=CPU, features=FEATURES, opt=3, reloc="pic", codemodel="small")
+    return target.create_target_machine(cpu=CPU, features=FEATURES, opt=3, reloc=reloc, codemodel=model)

@@ -8,8 +8,21 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        os.lseek(descriptor, MOST_BYTES, os.SEEK_SET)  # past the code: nobody may write a byte that is locked
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            raise BlockingIOError from None
+else:
     import fcntl
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
 
 MOST_BYTES = 2**27  # all the kernels for one processor take about a tenth of this
 PATIENCE_SECONDS = 300  # with a process that is compiling, and may have been suspended
@@ -56,7 +69,7 @@ def _wait_for_lock(descriptor: int) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return _lock(descriptor)
         time.sleep(0.05)
 
 
@@ -67,8 +80,7 @@ def _alone_with(key: str) -> Iterator[None]:
         with contextlib.suppress(*_UNUSABLE):
             path = folder() / key
             path.parent.mkdir(parents=True, exist_ok=True)
-            if sys.platform != "win32":
-                _wait_for_lock(stack.enter_context(path.open("ab")).fileno())
+            _wait_for_lock(stack.enter_context(path.open("ab")).fileno())
         yield
 
 

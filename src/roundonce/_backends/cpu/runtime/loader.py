@@ -22,9 +22,7 @@ _lock = threading.RLock()
 
 @functools.cache
 def _linker() -> Any:
-    # A kernel reaches its constants by 32-bit offsets. JITLink maps the two in one piece, where LLVM's older
-    # linker maps them apart, and aborts the process if gigabytes of arrays lie between.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=target.HAS_JITLINK, suppress_errors=True)
 
 
 @functools.cache
