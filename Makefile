@@ -4,7 +4,7 @@ PYTEST := .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ROUTINE := not huge and not exhaustive and not thorough
 
 .PHONY: run test test-quick test-all test-huge test-exhaustive test-triton test-opinfo find-stalls find-cliffs bench gpu
-.PHONY: test-same-bits test-arm test-oldest-llvmlite test-oldest-torch test-oldest-triton
+.PHONY: test-same-bits test-arm test-windows test-newest test-oldest-llvmlite test-oldest-torch test-oldest-triton
 
 run: .venv-run/.installed
 	.venv-run/bin/roundonce demo $(if $(TEXT_FILE),"$$TEXT_FILE")
@@ -23,7 +23,7 @@ test-all: test
 	$(PYTEST) -m "slow and $(ROUTINE)" --durations=10
 
 # Each of these makes an environment of its own, and passes ARGS to pytest.
-test-arm test-oldest-llvmlite test-oldest-torch:
+test-arm test-windows test-newest test-oldest-llvmlite test-oldest-torch:
 	PYTHON=$(PYTHON) tools/$(subst -,_,$@).sh $(ARGS)
 
 # The models' fingerprints on an imitated older x86 processor, and then on emulated Arm.

@@ -218,7 +218,7 @@ def test_other_tracers_record_the_call():
         for graph in (
             make_fx(Model())(x),
             torch.export.export(Model(), (x,)).module(),
-            torch.jit.trace(Model(), x),
+            *([torch.jit.trace(Model(), x)] if hasattr(torch.jit, "trace") else []),
         ):
             assert_same_bits(graph(x * 2), expected)
             assert_same_bits(torch.vmap(graph)(x[None] * 2)[0], expected)

@@ -115,19 +115,23 @@ def test_convert_keeps_ties_hooks_state_and_subclasses():
     assert type(copy.deepcopy(table)) is Embedding
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_convert_names_every_embedding_that_it_leaves():
     normed, wrapped = nn.utils.parametrizations.weight_norm(nn.Embedding(2, 1)), nn.Embedding(2, 1)
     wrapped.forward = wrapped.forward  # as libraries do that offload weights
-    model = nn.Sequential(
-        normed, nn.EmbeddingBag(2, 1, mode="max"), wrapped, torch.jit.script(nn.Embedding(2, 1))
-    )
+    model = nn.Sequential(normed, nn.EmbeddingBag(2, 1, mode="max"), wrapped)
     with pytest.warns(UserWarning, match="convert left") as caught:
         convert(model.append(nn.Embedding(2, 1)))
     assert str(caught[0].message).endswith(
-        ': 0 (ParametrizedEmbedding), 1 (mode="max"), 2 (its forward was replaced), 3 (TorchScript)'
+        ': 0 (ParametrizedEmbedding), 1 (mode="max"), 2 (its forward was replaced)'
     )
     assert caught[0].filename == __file__
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_convert_names_a_scripted_embedding():
+    with pytest.warns(UserWarning, match=r"convert left .*: 0 \(TorchScript\)$"):
+        convert(nn.Sequential(torch.jit.script(nn.Embedding(2, 1))))
 
 
 def test_a_model_pickled_by_the_first_release_loads_and_trains():

@@ -131,6 +131,7 @@ class TestRefusals:
         with pytest.raises(ro.UnsupportedError, match="a=6 and b=8"):
             nn.init.trunc_normal_(torch.empty(3), a=6, b=8)
 
+    @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
     @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
     def test_a_scripted_model_is_not_rewritten_after_its_first_call(self):
         model = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.GELU(), nn.Linear(3, 3))

@@ -73,10 +73,13 @@ def _probe_for_transforms() -> bool:
 are_transforms_active: Callable[[], bool] = _find(
     "torch._C._are_functorch_transforms_active", _probe_for_transforms
 )
-is_jit_tracing: Callable[[], bool] = _find("torch._C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+is_jit_tracing: Callable[[], bool] = _find("torch._C._is_tracing", _find("torch.jit.is_tracing", bool))
 count_modes: Callable[[], int] = _find("torch._C._len_torch_dispatch_stack", lambda: 1)  # there may be one
 # Negative outside forward mode. If we cannot tell, each tensor is asked for a tangent at the only level.
 dual_level: Callable[[], Any] = functools.partial(vars(forward_ad).get, "_current_level", 0)
+
+# TorchScript is being taken out of PyTorch, a part at a time.
+SCRIPT_MODULES: Any = _find("torch.jit.ScriptModule", ())
 
 _MODES = "calls under a dispatch mode"
 _dispatch_mode = _needed("torch._C._get_dispatch_mode", _MODES)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import roundonce as ro
 from roundonce._arrays.torch import gradient_type
+from roundonce._arrays.torch_private import SCRIPT_MODULES
 from roundonce._dispatch.settings import applying, current_settings
 from roundonce.torch._restated.lookups import table_gradient
 
@@ -134,7 +135,7 @@ def _why_left(module: nn.Module) -> str | None:
         return "its forward was replaced" if "forward" in vars(module) else None
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return type(module).__name__
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    is_scripted = isinstance(module, SCRIPT_MODULES)
     return "TorchScript" if is_scripted and module.original_name in ("Embedding", "EmbeddingBag") else None
 
 

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Run the tests with the newest Python, and the newest libraries that pyproject.toml allows. Needs micromamba.
+# Usage: [ENVIRONMENT=folder] [PYTHON_VERSION=3.14] tools/test_newest.sh [pytest options]
+# On Linux, PyPI's PyTorch takes 5 GB. For a small one, set PIP_EXTRA_INDEX_URL to PyTorch's index of CPU builds.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+environment=$(realpath -m "${ENVIRONMENT:-.venv-newest${PYTHON_VERSION-}}")
+command -v micromamba >/dev/null || { echo "micromamba is missing: install it" >&2; exit 1; }
+
+[ -d "$environment" ] && action=install || action=create
+micromamba $action --quiet --yes --prefix "$environment" --channel conda-forge "python${PYTHON_VERSION:+=$PYTHON_VERSION}" pip
+[ -n "${PYTHON_VERSION-}" ] || micromamba update --quiet --yes --prefix "$environment" --channel conda-forge python
+"$environment/bin/python" -m pip install --quiet --upgrade --upgrade-strategy=eager --editable '.[jax,torch]' \
+    hypothesis mpmath pytest
+"$environment/bin/python" --version
+"$environment/bin/python" -m pip list | grep -iE '^(jax|llvmlite|ml.dtypes|numpy|torch) '
+
+exec "$environment/bin/python" -m pytest -m 'not (slow or huge or exhaustive or thorough)' \
+    tests/{arrays,autograd,backends/cpu,core,dispatch,ops,torch} "$@"
