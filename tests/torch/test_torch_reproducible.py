@@ -84,7 +84,6 @@ class TestRefusals:
             lambda x: torch._foreach_atan_([x]),
             lambda x: torch.logspace(0, 1, 3),
             lambda x: torch.poisson(x),
-            lambda x: torch.vmap(functional.layer_norm, (0, None))(x[None], [2]),
             lambda x: torch.choose_qparams_optimized(x, 2, 2, 0.5, 4),
         ],
     )

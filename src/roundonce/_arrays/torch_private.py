@@ -104,6 +104,23 @@ def has_tangent(array: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
 
 
+_TRANSFORMS = "torch.func under reproducible"
+_TRANSFORMS_KEY = _needed("torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode", _TRANSFORMS)
+_top_transform = _needed("torch._C._functorch.peek_interpreter_stack", _TRANSFORMS)
+
+
+def is_within_transform() -> bool:
+    """Tell whether one of torch.func's transforms is at work on a call, so that this one is a part of it."""
+    require(_TRANSFORMS_KEY)
+    return are_transforms_active() and bool(_is_key_excluded(_TRANSFORMS_KEY))
+
+
+def innermost_transform() -> str:
+    """Return "Vmap", "Grad", "Jvp", "Functionalize" or nothing."""
+    transform = _top_transform()
+    return "" if transform is None else str(transform.key().name)
+
+
 _RULES = "gradients, compilation, patch and watch"
 tree_leaves = _needed("torch.utils._pytree.tree_leaves", _RULES)
 tree_map = _needed("torch.utils._pytree.tree_map", _RULES)
@@ -118,9 +135,15 @@ CUDAGRAPH_UNSAFE: dict[str, Any] = (
 
 _PATCH = "patch and watch"
 get_kernel = _needed("torch.library.get_kernel", f"{_PATCH} (it came in PyTorch 2.9)")
-scoped_library = _needed("torch.library._scoped_library", _PATCH)
+# It lies behind `torch.library.Library`, whose own work would take most of a block's opening.
+bare_library = _needed("torch._C._dispatch_library", _PATCH)
 without_torch_function = _needed("torch._C.DisableTorchFunction", _PATCH)
-with_torch_function = _needed("torch._C._EnableTorchFunction", "replaying calls on Triton")
+with_torch_function = _needed("torch._C._EnableTorchFunction", f"{_PATCH}, and replaying calls on Triton")
+is_torch_function_enabled = _needed("torch._C._is_torch_function_enabled", _PATCH)
+_saved_tensor_hooks = _needed("torch._C._autograd._top_saved_tensors_default_hooks", _PATCH)
+# The pack and unpack hooks that autograd would use now, if there are any.
+saved_tensor_hooks: Callable[[], Any] = functools.partial(_saved_tensor_hooks, False)
+keys_after = _needed("torch._C._dispatch_keyset_full_after", _PATCH)
 set_grad_enabled = _needed("torch._C._set_grad_enabled", _PATCH)
 dispatch_key = _needed("torch._C._dispatch_key_parse", _PATCH)
 key_of_device = _needed("torch._C._dispatch_key_for_device", _PATCH)
@@ -137,6 +160,14 @@ def schema(operator: Any) -> Any:
 def call_kernel(operator: Any, key: Any, *args: Any, **keywords: Any) -> Any:
     """Call the kernel that is registered under a key. Other threads may run meanwhile."""
     return operator._op_dk(key, *args, **keywords)
+
+
+# The classes of TorchScript's functions and methods, in the releases that have it.
+SCRIPTED: list[type] = list(filter(None, map(_find, ("torch._C.ScriptFunction", "torch._C.ScriptMethod"))))
+
+
+def forget_rewrites(scripted: Any) -> None:
+    scripted._debug_flush_compilation_cache()
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -161,6 +192,10 @@ PRIVATE_KERNELS_SUMMING_WITHIN = (
 current_node = _needed("torch._C._current_autograd_node", _PATCH)
 next_node_number = _needed("torch._C._autograd._get_sequence_nr", "watch")
 _node_number = _needed("torch.autograd.graph.Node._sequence_nr", "watch")
+
+
+def is_leaf_node(node: Any) -> bool:
+    return bool(node.name() == "torch::autograd::AccumulateGrad")
 
 
 def node_number(node: Any) -> int:
@@ -228,8 +263,8 @@ def stashed(key: str) -> Any:
 FOR_THREAD_STATE = (_stash, _is_stashed, _get_stashed)
 FOR_PATCH = (
     get_kernel,
-    scoped_library,
-    without_torch_function,
+    *(bare_library, keys_after, _saved_tensor_hooks),
+    *(without_torch_function, with_torch_function, is_torch_function_enabled),
     index_put_kernel,
     *(current_node, current_backward_pass, convolution_backend),
     *(set_grad_enabled, dispatch_key, key_of_device, has_kernel, operator_names),

@@ -56,25 +56,26 @@ def _signals_deferred() -> Iterator[None]:
                 pending.callback(handlers[number], number, None)
 
 
-def once(function: Function) -> Function:
-    """Like `functools.cache`, and neither Ctrl-C nor another thread's fork cuts the first call short.
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Let neither Ctrl-C nor another thread's fork cut the block short.
 
     Threads do not exclude each other here, since with Python's import locks that could deadlock.
     """
-
-    @functools.wraps(function)
-    def whole(*args: Any, **keywords: Any) -> Any:
-        with _signals_deferred():
+    with _signals_deferred():
+        with _changed:
+            _busy_threads.append(threading.get_ident())
+        try:
+            yield
+        finally:
             with _changed:
-                _busy_threads.append(threading.get_ident())
-            try:
-                return function(*args, **keywords)
-            finally:
-                with _changed:
-                    _busy_threads.remove(threading.get_ident())
-                    _changed.notify_all()
+                _busy_threads.remove(threading.get_ident())
+                _changed.notify_all()
 
-    return cast(Function, functools.cache(whole))
+
+def once(function: Function) -> Function:
+    """Like `functools.cache`, and the first call is `uninterrupted`."""
+    return cast(Function, functools.cache(uninterrupted()(function)))
 
 
 @once

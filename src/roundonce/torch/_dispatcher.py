@@ -5,7 +5,8 @@ with `proceed(*args, **keywords)`: to the next layer's stand-in, and at last to 
 calls that a stand-in makes. Nor does it see those within a kernel that it has passed a call on to.
 
 Before a kernel, autograd has had its turn and gradients are off. A composite operator is met before autograd,
-so its stand-in must record its own gradient, and if it proceeds, its layer sees the operator's parts.
+so its stand-in must record its own gradient, and if it proceeds, its layer sees the operator's parts. A hook
+that packs what it saves is the user's code, and every layer sees its calls.
 """
 
 import collections
@@ -22,16 +23,19 @@ from torch import Tensor
 
 from roundonce._arrays import torch as frontend
 from roundonce._arrays import torch_private
-from roundonce._arrays.torch_private import set_grad_enabled, without_torch_function
+from roundonce._arrays.torch_private import saved_tensor_hooks, set_grad_enabled, without_torch_function
 from roundonce._dispatch.autograd_threads import inheriting
 from roundonce.torch import _operators
-from roundonce.torch._operators import BEFORE_BACKEND, COMPOSITE
+from roundonce.torch._operators import BEFORE_BACKEND, BEFORE_TRANSFORMS, COMPOSITE
+from roundonce.torch._pausing import is_paused
 
 StandIn: TypeAlias = Callable[..., Any]
 _Chain: TypeAlias = tuple[tuple[int, StandIn], ...]
 
 PATCH, REPRODUCIBLE, WATCH, CHIP = 1, 2, 4, 8  # the layers; a call meets the last first
 _EVERY_LAYER = PATCH | REPRODUCIBLE | WATCH | CHIP
+_CHANGING = PATCH | REPRODUCIBLE  # the others only look, and so go on in a pause
+_NOTHING: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 _NUMBERS = (float, int, bool, complex)
 
 
@@ -42,6 +46,7 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 _lock = threading.RLock()
+_paused_kernels: list[None] = []  # one for each that is running
 
 
 def unseen(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
@@ -91,6 +96,39 @@ def _is_kernels_worker() -> bool:
     return sys._getframe(2).f_back is None and torch_private.current_backward_pass() < 0
 
 
+@contextlib.contextmanager
+def _counted_as_paused() -> Iterator[None]:
+    """A kernel's workers inherit nothing from its thread."""
+    _paused_kernels.append(None)
+    try:
+        yield
+    finally:
+        _paused_kernels.pop()
+
+
+_key = cache(torch_private.dispatch_key)
+
+
+@cache
+def _autocast_keys() -> list[Any]:
+    return [key for key in map(_key, _operators.device_keys("Autocast")) if key is not None]
+
+
+def _packing_as_the_caller(muted: int) -> contextlib.AbstractContextManager[None]:
+    pack, unpack = saved_tensor_hooks()
+    has_torch_function = torch_private.is_torch_function_enabled()
+
+    def packing(tensor: Tensor) -> object:
+        inner, _thread.muted = _thread.muted, muted
+        try:
+            with torch_private.with_torch_function() if has_torch_function else contextlib.nullcontext():
+                return pack(tensor)
+        finally:
+            _thread.muted = inner
+
+    return torch.autograd.graph.saved_tensors_hooks(packing, unpack)
+
+
 class _Slot:
     """One operator's entry under one dispatch key."""
 
@@ -99,45 +137,61 @@ class _Slot:
         self._name, self._key, self._operator = name, key, _operators.operator(name)
         arguments = torch_private.schema(self._operator).arguments[:3]
         self._tensors = [place for place, each in enumerate(arguments) if str(each.type) == "Tensor"]
-        self._is_composite = _operators.is_composite(name)
-        self._is_kernel = not (key.startswith("Autograd") or self._is_composite)
+        is_composite = _operators.is_composite(name)
+        self._is_kernel = not (key.startswith("Autograd") or key == BEFORE_TRANSFORMS or is_composite)
         self._own_key = torch_private.dispatch_key(key)
-        self._eager = torch.compiler.disable(partial(self._enter))  # type: ignore[no-untyped-call]
-        self._original: Callable[..., Any] = self._redispatch if key == BEFORE_BACKEND else self._spell_out
+        self._library = torch_private.bare_library("IMPL", self._operator.namespace, "", __file__, 0)
+        self._replaces = key == BEFORE_TRANSFORMS or not (key == BEFORE_BACKEND or is_composite)
+        self._original: Callable[..., Any] = (
+            self._call_replaced
+            if self._replaces
+            else self._redispatch
+            if key == BEFORE_BACKEND
+            else self._spell_out
+        )
 
     def register(self) -> None:
-        if self._key != BEFORE_BACKEND and not self._is_composite:
-            self._original = torch_private.get_kernel(self._name, self._key).call_boxed
-        self._registration = contextlib.ExitStack()
-        scoped = torch_private.scoped_library(self._operator.namespace, "IMPL")
-        self._registration.enter_context(scoped).impl(
-            self._operator, self._eager, self._key, with_keyset=True
-        )
+        if self._replaces:
+            self._replaced = torch_private.get_kernel(self._name, self._own_key)
+        self._library.impl(self._name, self._own_key, partial(_eager_entry(), self), True)
 
     def unregister(self) -> Any:
         """Return the kernel, since a thread may still be inside it, waiting for the interpreter."""
-        kernel = torch_private.get_kernel(self._name, self._key)
-        self._registration.close()
+        kernel = torch_private.get_kernel(self._name, self._own_key)
+        self._library.reset()
         return kernel
+
+    def _call_replaced(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not torch_private.has_kernel(self._name, BEFORE_BACKEND):  # a block may have closed meanwhile
+            keys = keys.remove(_key(BEFORE_BACKEND))
+        return self._replaced.call_boxed(keys, *args, **keywords)
 
     def _redispatch(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
         return self._operator.redispatch(keys.remove(self._own_key), *args, **keywords)
 
     def _spell_out(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
-        composite = torch_private.dispatch_key(COMPOSITE)
-        return torch_private.call_kernel(self._operator, composite, *args, **keywords)
+        return torch_private.call_kernel(self._operator, _key(COMPOSITE), *args, **keywords)
 
-    def _enter(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
+    def enter(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
         outer = muted = _thread.muted
         if muted == _EVERY_LAYER:
             return self._to_pytorch(keys, args, keywords)
         if _is_kernels_worker():
-            muted |= PATCH | WATCH | CHIP
+            muted |= _EVERY_LAYER if _paused_kernels else _EVERY_LAYER & ~REPRODUCIBLE
         if _followers and _followers[0].stamp != _stamp():
             _catch_up()
-        tracks = torch.is_grad_enabled()
+        if self._key == BEFORE_TRANSFORMS and (autocast := next(filter(keys.has, _autocast_keys()), None)):
+            # It would have its turn after the transforms, and so after us. It calls the operator again.
+            keys = (keys & torch_private.keys_after(autocast)).add(autocast)
+            return self._operator.redispatch(keys, *args, **keywords)
+        tracks, around = torch.is_grad_enabled(), _NOTHING
+        if is_paused():
+            muted |= _CHANGING
+            around = _counted_as_paused() if self._is_kernel else around
+        if tracks and not self._is_kernel and saved_tensor_hooks():
+            around = _packing_as_the_caller(outer)
         try:
-            with without_torch_function():
+            with around, without_torch_function():
                 return inheriting(self._pass_on, self.chain, keys, muted, tracks, *args, **keywords)
         finally:
             _thread.muted = outer
@@ -169,18 +223,25 @@ class _Slot:
         return self._original(keys, *args, **keywords)
 
 
+@cache
+def _eager_entry() -> Callable[..., Any]:
+    return torch.compiler.disable(_Slot.enter)  # type: ignore[no-untyped-call, no-any-return]
+
+
 _slots: dict[tuple[str, str], _Slot] = {}  # those that are registered
-_built_in_slot = cache(_Slot)  # any other operator may be deleted
-_recent_kernels: collections.deque[list[Any]] = collections.deque(maxlen=16)
+_recent_kernels: collections.deque[list[Any]] = collections.deque(maxlen=32)
+_is_composite, _is_kernel = map(_operators.remembered, (_operators.is_composite, _operators.is_kernel))
+_slot_for = _operators.remembered(_Slot)
 
 
 def _withdraw(layer: int, places: list[tuple[str, str]]) -> None:
     with _lock:
-        for slot in map(_slots.__getitem__, places):
+        _recent_kernels.append(kernels := [])
+        for place in reversed(places):
+            slot = _slots[place]
             slot.chain = tuple([each for each in slot.chain if each[0] != layer])
-        _recent_kernels.append(
-            [_slots.pop(place).unregister() for place in places if not _slots[place].chain]
-        )
+            if not slot.chain:
+                kernels.append(_slots.pop(place).unregister())
 
 
 def _install(
@@ -189,18 +250,21 @@ def _install(
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         _number_taker()
-        autograd = _operators.autograd_keys()
+        autograd = _operators.device_keys("Autograd")
+        every_calls = {BEFORE_BACKEND, BEFORE_TRANSFORMS, *autograd}
         for name, stand_in in stand_ins.items():
             if _operators.operator(name) is None:  # so nothing can call it
                 continue
-            for key in keys or [BEFORE_BACKEND, *(autograd * _operators.is_composite(name))]:
-                if not (key == BEFORE_BACKEND or key in autograd or torch_private.has_kernel(name, key)):
+            for key in keys or [BEFORE_BACKEND, *(autograd * _is_composite(name))]:
+                if not (key in every_calls or torch_private.has_kernel(name, key)):
                     continue
-                if not (slot := _slots.get((name, key))):
-                    slot = (_built_in_slot if name.startswith("aten::") else _Slot)(name, key)
+                if slot := _slots.get((name, key)):
+                    slot.chain = tuple(sorted([*slot.chain, (layer, stand_in)], key=lambda each: -each[0]))
+                else:
+                    slot = _slot_for(name, key)
+                    slot.chain = ((layer, stand_in),)
                     slot.register()
                     _slots[name, key] = slot
-                slot.chain = tuple(sorted([*slot.chain, (layer, stand_in)], key=lambda each: -each[0]))
                 places.append((name, key))
 
 
@@ -210,11 +274,11 @@ def standing_in(
 ) -> Iterator[None]:
     """Send these operators' calls to their stand-ins, or with `at_autograd`, those that autograd is to see.
 
-    With `keys`, send only the calls for those back ends. A layer may have one stand-in in each place.
+    With `keys`, send only the calls that pass those. A layer may have one stand-in in each place.
     """
     places: list[tuple[str, str]] = []
     try:
-        _install(layer, stand_ins, places, _operators.autograd_keys() if at_autograd else keys)
+        _install(layer, stand_ins, places, _operators.device_keys("Autograd") if at_autograd else keys)
         yield
     finally:
         _withdraw(layer, places)
@@ -244,10 +308,10 @@ def _catch_up() -> None:
             new = [
                 name
                 for name in names - follower.known
-                if (name, BEFORE_BACKEND) in _slots or _operators.is_kernel(name)
+                if (name, BEFORE_BACKEND) in _slots or _is_kernel(name)
             ]
             follower.known |= names
-            chosen = {name: follower.choose(name) for name in new if not _operators.is_composite(name)}
+            chosen = {name: follower.choose(name) for name in new if not _is_composite(name)}
             _install(follower.layer, {name: each for name, each in chosen.items() if each}, follower.places)
 
 

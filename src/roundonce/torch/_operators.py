@@ -1,14 +1,19 @@
 """What PyTorch's dispatcher knows of its operators. A name is like "aten::add.Tensor"."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from roundonce._arrays import torch_private
 
+Answer = TypeVar("Answer")
+
+_BUILT_IN = ("aten::", "prim::", "prims::", "quantized::")
 COMPOSITE = "CompositeImplicitAutograd"
 BEFORE_BACKEND = "BackendSelect"  # every call passes this key last, on any thread and for any device
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"  # and under torch.func, this one first
 
 
 def operator(name: str) -> Any:
@@ -16,6 +21,12 @@ def operator(name: str) -> Any:
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+
+
+def remembered(function: Callable[..., Answer]) -> Callable[..., Answer]:
+    """Keep a function's answers about PyTorch's own operators. Any other may be changed or deleted."""
+    keeping = functools.cache(function)
+    return lambda name, *rest: (keeping if name.startswith(_BUILT_IN) else function)(name, *rest)
 
 
 def label(name: str) -> str:
@@ -47,7 +58,8 @@ def written(name: str) -> tuple[tuple[int, str], ...]:
     )
 
 
-def autograd_keys() -> list[str]:
+def device_keys(prefix: str) -> list[str]:
+    """Return a dispatch key, such as "Autograd", for each kind of device that this machine has."""
     accelerator = torch.accelerator.current_accelerator()
     devices = ["cpu", *([accelerator.type] if accelerator else [])]
-    return [f"Autograd{torch_private.key_of_device(device)}" for device in devices]
+    return [f"{prefix}{torch_private.key_of_device(device)}" for device in devices]

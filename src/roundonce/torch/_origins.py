@@ -19,6 +19,7 @@ from roundonce._arrays.torch_private import (
     tree_leaves,
 )
 from roundonce._core.places import Place, users_place
+from roundonce._core.shared import Shared
 
 _LIBRARIES = (
     *(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])),
@@ -82,10 +83,18 @@ def _leave(module: nn.Module, _: Any, output: Any) -> None:
         node.metadata.setdefault(_MODULE_KEY, name)
 
 
-def keeping_stacks() -> contextlib.AbstractContextManager[None]:
+_anomaly_undone = contextlib.ExitStack()
+_anomaly_mode = Shared(lambda: _anomaly_undone)
+
+
+@contextlib.contextmanager
+def keeping_stacks() -> Iterator[None]:
     """Have PyTorch keep each node's forward stack, as its anomaly mode does."""
-    checks_nan = torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled()
-    return torch.autograd.set_detect_anomaly(True, check_nan=checks_nan)
+    with _anomaly_mode.held_by(object()):
+        if not torch.is_anomaly_enabled():
+            _anomaly_undone.callback(torch.set_anomaly_enabled, False, torch.is_anomaly_check_nan_enabled())
+            torch.set_anomaly_enabled(True, False)
+        yield
 
 
 @contextlib.contextmanager

@@ -7,19 +7,25 @@ import torch
 from torch import Tensor
 
 from roundonce._arrays import torch as frontend
-from roundonce._arrays.torch_private import count_modes, is_jit_tracing
+from roundonce._arrays.torch_private import count_modes, is_jit_tracing, is_within_transform
+from roundonce._core import lazy
 from roundonce._core.shape_dtype import ShapeDtype
 from roundonce._dispatch.settings import applying, current_settings
 from roundonce._ops.operation import Operation
 from roundonce._ops.running import run
-from roundonce.torch._dispatcher import has_memory, unseen
+from roundonce.torch._dispatcher import REPRODUCIBLE, has_memory, seen_by, unseen
+
+
+def is_overseen(*tensors: Tensor | None) -> bool:
+    """Tell whether a tracer, a dispatch mode or a subclass is to see a call."""
+    if count_modes() or is_jit_tracing():
+        return True
+    return not all(each is None or has_memory(each) for each in tensors)
 
 
 def may_take(*tensors: Tensor | None) -> bool:
-    """Tell whether nothing needs to see a call's parts: no transform, tracer, dispatch mode or subclass."""
-    if frontend.is_transformed() or count_modes() or is_jit_tracing():
-        return False
-    return all(each is None or has_memory(each) for each in tensors)
+    """Tell whether nothing needs to see a call's parts, not even a transform."""
+    return not (frontend.is_transformed() or is_overseen(*tensors))
 
 
 def laid_out_as_query(result: Tensor, query: Tensor) -> Tensor:
@@ -82,3 +88,16 @@ def whole(operation: Operation, again: Callable[[Any], Tensor]) -> Any:
     if torch.is_grad_enabled() and any(each.requires_grad for each in arrays):
         return _Recorded.apply(operation, again, *arrays)  # type: ignore[no-untyped-call]
     return run(operation)
+
+
+def _traced(operation: Operation) -> Any:
+    return lazy.module("roundonce._autograd.torch").call(operation, None)
+
+
+def applied(operation: Operation) -> Any:
+    """Run an operation for `reproducible`, before autograd, and show it to whatever is to see it."""
+    if may_take(*operation.arrays()):
+        return whole(operation, _traced)
+    if is_within_transform():
+        raise ValueError("a transform of torch.func has met it within another operator")
+    return seen_by(REPRODUCIBLE, _traced, operation)

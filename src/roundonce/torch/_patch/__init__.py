@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import PATCH, standing_in
+from roundonce.torch._fused_layers import fast_path_off
 from roundonce.torch._patch import layers, whole_calls
 from roundonce.torch._patch.coverage import Coverage
+from roundonce.torch._pausing import resumed
 from roundonce.torch._restated import PRODUCTS, SPELLINGS, SUMS, answer, norms, restate, sparse
 
 _Proceed = Callable[..., Any]
@@ -75,9 +76,7 @@ def _taking_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_taking(PRODUCTS))
         stack.enter_context(standing_in(PATCH, {"aten::scaled_dot_product_attention": layers.attention}))
-        # In inference, `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` would be one kernel each.
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(fast_path_off.held_by(stack))
         yield
 
 
@@ -99,6 +98,7 @@ def patch(*, float32: bool = False, matmul: bool = False) -> Iterator[None]:
     wanted = Coverage.of(float32=float32, matmul=matmul)
     torch_private.require(*torch_private.FOR_PATCH)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(resumed())
         for part in [_sums, *[_float32] * wanted.float32, *[_products] * wanted.matmul]:
             stack.enter_context(part.held_by(stack))
         yield

@@ -8,21 +8,31 @@ import torch
 from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
 from roundonce.torch._dispatcher import REPRODUCIBLE, standing_in, standing_in_everywhere
+from roundonce.torch._fused_layers import fast_path_off
+from roundonce.torch._operators import BEFORE_TRANSFORMS
+from roundonce.torch._pausing import resumed
 from roundonce.torch._reproducible import catalogue, refusing
 from roundonce.torch._reproducible.choices import one_choice_everywhere
+from roundonce.torch._reproducible.scripts import scripts_as_written
+from roundonce.torch._reproducible.transforms import before_transforms
 
 
 @contextlib.contextmanager
 def _in_force() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(standing_in_everywhere(REPRODUCIBLE, catalogue.for_kernel))
-        stack.enter_context(standing_in(REPRODUCIBLE, catalogue.for_composites() | catalogue.for_factories()))
-        stack.enter_context(standing_in(REPRODUCIBLE, catalogue.before_autograd(), at_autograd=True))
-        stack.enter_context(one_choice_everywhere())
+    composites, others = catalogue.for_composites(), catalogue.before_autograd()
+    # Other threads are making calls meanwhile. What a call meets first comes first, and leaves last.
+    with (
         # Compiled code and the fused transformer layers call no operator that we could see.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        torch.backends.mha.set_fastpath_enabled(False)
+        torch.compiler.set_stance("force_eager"),
+        fast_path_off.held_by(_in_force),
+        scripts_as_written(),
+        one_choice_everywhere(),
+        standing_in(REPRODUCIBLE, before_transforms(composites | others), keys=[BEFORE_TRANSFORMS]),
+        standing_in(REPRODUCIBLE, composites),
+        standing_in(REPRODUCIBLE, others, at_autograd=True),
+        standing_in_everywhere(REPRODUCIBLE, catalogue.for_kernel),
+        standing_in(REPRODUCIBLE, catalogue.for_factories()),
+    ):
         yield
 
 
@@ -46,7 +56,5 @@ def reproducible(*, strict: bool = True) -> Iterator[None]:
         raise TypeError(f"strict must be True or False, not {type(strict).__name__}")
     torch_private.require(*torch_private.FOR_PATCH)
     block = refusing.Block(strict)
-    # TorchScript would rewrite a function after its first call, into kernels that we refuse or do not see.
-    unoptimised = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
-    with refusing.blocks.held_by(block), _stand_ins.held_by(block), unoptimised:
+    with resumed(), refusing.blocks.held_by(block), _stand_ins.held_by(block):
         yield

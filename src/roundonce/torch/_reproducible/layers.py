@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roundonce._arrays.torch import PLAIN_CLASSES
-from roundonce._autograd.torch import call
+from roundonce._arrays.torch_private import are_transforms_active
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.layers.losses import CrossEntropy
@@ -21,19 +21,15 @@ from roundonce.torch._reproducible.operands import FLOATS, INTEGERS, narrow_name
 from roundonce.torch._reproducible.refusing import UncoveredError
 from roundonce.torch._reproducible.routing import Function, composed, without_autocast
 from roundonce.torch._reproducible.sampling import dropout_mask
-from roundonce.torch._whole import laid_out_as_query, may_take, whole
+from roundonce.torch._whole import applied, is_overseen, laid_out_as_query, may_take
 
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def _traced(operation: Operation) -> Any:
-    return call(operation, None)
-
-
 def _whole(operation: Operation) -> Any:
-    if not may_take(*operation.arrays()):
-        raise UncoveredError("a transform, a tracer, a dispatch mode or a subclass would see its parts")
-    return whole(operation, _traced)
+    if is_overseen(*operation.arrays()):
+        raise UncoveredError("a tracer, a dispatch mode or a subclass would see its parts")
+    return applied(operation)
 
 
 def _taken(define: Callable[..., Operation]) -> Function:
@@ -127,6 +123,8 @@ def _attention(
     fields = query, key, value, mask, is_causal, scale
     if not dropout_p:
         return laid_out_as_query(_attend(*fields), query)
+    if are_transforms_active():
+        raise UncoveredError("it has dropout, under a transform of torch.func")
     scores = (*Attention(*fields).result().shape[:-1], key.shape[-2])
     return _attend_dropping(*fields, *dropout_mask(dropout_p, scores, key.device))
 

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import TRUNCATED_NORMAL
 from roundonce.errors import UnsupportedError
+from roundonce.torch._pausing import replaced
 
 # Least-squares fits of erfinv(x) / x in w = -log(1 - x * x), split as in Giles, "Approximating the erfinv
 # function" (2011). The first is in w - 2.5, and the second, from w = 5 on, in sqrt(w) - 3.
@@ -49,12 +49,6 @@ def _truncated_normal(
     return tensor.copy_((erfinv(units) * (std * math.sqrt(2)) + mean).clamp(a, b))
 
 
-@contextlib.contextmanager
-def truncating_our_way() -> Iterator[None]:
+def truncating_our_way() -> contextlib.AbstractContextManager[None]:
     """It is Python's code and no operator, so it is replaced where `trunc_normal_` looks it up."""
-    names = vars(torch.nn.init)
-    original, names[TRUNCATED_NORMAL] = names.get(TRUNCATED_NORMAL), _truncated_normal
-    try:
-        yield
-    finally:
-        names[TRUNCATED_NORMAL] = original
+    return replaced(torch.nn.init, TRUNCATED_NORMAL, _truncated_normal)

@@ -1,0 +1,102 @@
+"""Under `reproducible`, torch.func's transforms give the bits of the plain calls, or are refused."""
+
+import pytest
+import torch
+from support import assert_same_bits
+from torch import func
+from torch.nn import functional
+
+import roundonce as ro
+from roundonce.torch import reproducible
+
+LABELS = torch.tensor([0, 5, 2, 7])
+# Each takes an example of shape (4, 8), a weight of shape (8, 8) and a bias of shape (8,).
+CALLS = {
+    "linear": functional.linear,
+    "matmul": lambda x, w, b: torch.linalg.matmul(x, w) + b,
+    "addmm": lambda x, w, b: torch.addmm(b, x, w),
+    "addmv": lambda x, w, b: torch.addmv(b, w, x[0]),
+    "baddbmm": lambda x, w, b: torch.baddbmm(b, x[None], w[None]),
+    "layer_norm": lambda x, w, b: functional.layer_norm(x, [8], w[0], b),
+    "rms_norm": lambda x, w, b: functional.rms_norm(x, [8], b) + w[0],
+    "attention": lambda x, w, b: functional.scaled_dot_product_attention(x[None], w[None], w[None] + b),
+    "cross_entropy": lambda x, w, b: functional.cross_entropy(x + w[0] + b, LABELS),
+    "conv1d": lambda x, w, b: functional.conv1d(x[None], w.view(8, 4, 2), b),
+    "group_norm": lambda x, w, b: functional.group_norm(x.T[None], 2, w[0], b),
+    "prelu": lambda x, w, b: functional.prelu(functional.logsigmoid(x + w[0]), b),
+    "mse_loss": lambda x, w, b: functional.mse_loss(functional.elu(x), w[:4] + b),
+}
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _block():
+    with reproducible():
+        yield
+
+
+@pytest.fixture
+def batches():
+    torch.manual_seed(0)
+    return [torch.randn(3, *shape, dtype=torch.bfloat16) for shape in [(4, 8), (8, 8), (8,)]]
+
+
+def plain_gradients(call, *arrays):
+    leaves = [each.clone().requires_grad_() for each in arrays]
+    return torch.autograd.grad(call(*leaves).square().sum(), leaves)
+
+
+@each_call
+def test_vmap_over_examples_or_over_models(call, batches):
+    x, w, b = batches
+    shared = torch.stack([call(each, w[0], b[0]) for each in x])
+    assert_same_bits(torch.vmap(call, (0, None, None))(x, w[0], b[0]), shared)
+    assert_same_bits(torch.vmap(call)(x, w, b), torch.stack(list(map(call, x, w, b))))
+
+
+@each_call
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_alone_and_for_each_example(call, batches):
+    x, w, b = batches
+    gradients = func.grad(lambda *arrays: call(*arrays).square().sum(), (0, 1, 2))
+    expected = [plain_gradients(call, each, w[0], b[0]) for each in x]
+    assert_same_bits(gradients(x[0], w[0], b[0]), expected[0])
+    found = torch.vmap(gradients, (0, None, None))(x, w[0], b[0])
+    assert_same_bits(found, tuple(map(torch.stack, zip(*expected, strict=True))))
+
+
+def test_a_backward_pass_through_vmap_sums_over_the_batch_exactly(batches):
+    x, w, b = batches
+    mapped = torch.vmap(functional.linear, (0, None, None))
+    assert_same_bits(
+        plain_gradients(mapped, x, w[0], b[0]), plain_gradients(functional.linear, x, w[0], b[0])
+    )
+
+
+def test_autocast_has_its_turn(batches):
+    x, w, b = (each.float() * 1.001 for each in batches)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same_bits(
+            torch.vmap(functional.linear)(x, w, b), torch.stack(list(map(functional.linear, x, w, b)))
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode(batches):
+    x, w, b = batches
+    found = func.jvp(lambda x: functional.linear(x, w[0], b[0]), (x[0],), (x[1],))
+    assert_same_bits(found, (functional.linear(x[0], w[0], b[0]), functional.linear(x[1], w[0])))
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        func.jvp(lambda x: functional.layer_norm(x, [8]), (x[0],), (x[1],))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w, b: torch.addmm(b, x, w, alpha=3),
+        lambda x, w, b: functional.scaled_dot_product_attention(x, w, w, dropout_p=0.5),
+    ],
+)
+def test_what_would_differ_is_refused(call, batches):
+    with pytest.raises(ro.UnsupportedError, match="under"):
+        torch.vmap(call, randomness="different")(*batches)
