@@ -9,8 +9,10 @@ from roundonce._core.threads import get_num_threads, set_num_threads
 from roundonce._dispatch.settings import use
 from roundonce._dispatch.support import supported
 from roundonce._ops import arithmetic as _arithmetic  # noqa: F401
+from roundonce._ops import average_pooling as _average_pooling  # noqa: F401
 from roundonce._ops import bags as _bags
 from roundonce._ops import cast as _cast
+from roundonce._ops import convolutions as _convolutions
 from roundonce._ops import draws as _draws  # noqa: F401
 from roundonce._ops import embedding as _embedding
 from roundonce._ops import functions as _functions
@@ -46,6 +48,8 @@ tile = _public(_tile.tile)
 tile_grad = _public(_tile.tile_grad)
 matmul = _public(_products.matmul)
 vecdot = _public(_products.vecdot)
+conv = _public(_convolutions.conv)
+conv_transpose = _public(_convolutions.conv_transpose)
 embedding_bag = _public(_bags.embedding_bag)
 cumsum = _public(_scans.cumsum)
 norm = _public(_moments.norm)
@@ -68,6 +72,8 @@ __all__ = [
     "FallbackWarning",
     "UnsupportedError",
     "cast",
+    "conv",
+    "conv_transpose",
     "cos",
     "cumsum",
     "embedding",

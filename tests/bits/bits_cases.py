@@ -89,6 +89,8 @@ OURS = {
     "tile_grad": lambda d: ro.tile_grad(d(27, 38), (9, 19), (3, 2)),
     "matmul": lambda d: ro.matmul(d(2, 9, 33), d(33, 17), add=d(17)),
     "vecdot": lambda d: ro.vecdot(d(), d()),
+    "conv": lambda d: ro.conv(d(2, 4, 7, 8), d(6, 2, 3, 2), d(6), stride=(1, 2), padding=1, groups=2),
+    "conv_transpose": lambda d: ro.conv_transpose(d(2, 3, 4, 5), d(3, 2, 3, 2), d(2), stride=2, padding=1),
 }
 
 LAYERS = {
@@ -244,6 +246,9 @@ SPATIAL = {
     "avg_pool2d": lambda d: F.avg_pool2d(d(2, 3, 8, 9), 3, 2, 1, ceil_mode=True),
     "avg_pool2d:unpadded": lambda d: F.avg_pool2d(d(2, 3, 8, 9), 3, 2, 1, count_include_pad=False),
     "adaptive_avg_pool2d": lambda d: F.adaptive_avg_pool2d(d(2, 3, 6, 10), 2),
+    "adaptive_avg_pool2d:uneven": lambda d: F.adaptive_avg_pool2d(d(2, 3, 7, 10), (3, 14)),
+    "avg_pool3d": lambda d: F.avg_pool3d(d(2, 4, 5, 6), 3, 2, 1),
+    "adaptive_avg_pool3d": lambda d: F.adaptive_avg_pool3d(d(2, 4, 5, 7), 3),
     "max_pool2d": lambda d: F.max_pool2d(d(2, 3, 8, 9), 3, 1, 1),
     "max_pool3d": lambda d: F.max_pool3d(d(2, 4, 5, 6), 3, 1, 1),
     "adaptive_max_pool2d": lambda d: F.adaptive_max_pool2d(d(2, 3, 8, 9), 5),

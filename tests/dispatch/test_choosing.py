@@ -27,6 +27,7 @@ def test_every_operator_takes_every_type(backend):
     others = {"use", "supported", "set_num_threads", "get_num_threads", "FallbackWarning", "UnsupportedError"}
     assert ro.supported(backend) == (
         {name: set(TYPES) for name in set(ro.__all__) - others - {"nn"}}
+        | {name: set(FLOATS) for name in ("conv", "conv_transpose")}
         | {name: set(FLOATS) for name in ("matmul", "vecdot", "embedding_bag", "norm", "var", "std")}
         | {name: set(FLOATS) - {"float64"} for name in (*FUNCTIONS, *ro.nn.__all__)}
     )

@@ -44,10 +44,11 @@ BOTH_PAIRS = {
     "cumsum": (H | WIDE, F | WIDE),
     "sqrt": (H, F),
     "gelu": (FH, FH),
+    "conv_transpose": (FH, F),
     **dict.fromkeys(["norm", "log_softmax"], (F, F)),
     **dict.fromkeys(["rsqrt", "pow", "rms_norm"], (H, H)),
 }
-WIDENED = ["matmul", "var", "silu", "softmax", "layer_norm", "cross_entropy"]
+WIDENED = ["matmul", "conv", "var", "silu", "softmax", "layer_norm", "cross_entropy"]
 KL2_PAIRS = BOTH_PAIRS | {
     "exp": (F, F),
     **dict.fromkeys([*WIDENED, "tanh", "sigmoid"], (FH, FH)),

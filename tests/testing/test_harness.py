@@ -23,7 +23,8 @@ register = plugins.register
 PLUGGABLE = [
     name
     for name, record in RECORDS.items()
-    if {*names.OPERATORS[record.counts_as].primitives} <= {*PRIMITIVES} and not name.startswith("masked")
+    if {*names.OPERATORS[record.counts_as].primitives} <= {*PRIMITIVES}
+    and not name.startswith(("masked", "avg_pool"))
 ]
 decode, encode, total, convert = arithmetic.decode, arithmetic.encode, arithmetic.total, arithmetic.convert
 

@@ -13,7 +13,6 @@ import torch
 from roundonce._arrays.torch_private import CUDAGRAPH_UNSAFE, tree_leaves
 from roundonce._core.arguments import is_symbolic
 from roundonce._core.shape_dtype import ShapeDtype, shape_dtype
-from roundonce._core.views import memory_order
 from roundonce._dispatch.profiles import Profile
 from roundonce._dispatch.settings import Settings, applying, current_settings
 from roundonce._ops.kinds import Kind
@@ -118,7 +117,9 @@ def _infer(rules: type[Operation], *arguments: Any) -> Any:
     _validate_if_static(operation)
     data = operation.data_array()
     rows: Any = torch.library.get_ctx().new_dynamic_size() if operation.sized_by else 0
-    order = memory_order(data.stride()) if rules.keeps_order and not data.is_contiguous() else None
+    order = (
+        None if rules.keeps_order and data.is_contiguous() else operation.order(lambda each: each.stride())
+    )
 
     def empty(like: ShapeDtype) -> torch.Tensor:
         dtype = getattr(torch, like.dtype)

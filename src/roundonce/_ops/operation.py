@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
-from roundonce._core.arguments import as_count
+from roundonce._core.arguments import Shape, as_count
 from roundonce._core.dtypes import BY_NAME, DATA_TYPES, FLOAT32, FLOAT_TYPES
 from roundonce._core.shape_dtype import Array, ShapeDtype, is_float, shape_dtype, type_name
 from roundonce._core.views import View, memory_order
@@ -89,6 +89,10 @@ class Operation:
     def result(self) -> ShapeDtype:
         raise NotImplementedError
 
+    def order(self, strides: Callable[[Array], Shape]) -> Sequence[int] | None:
+        """Return how a fresh result's axes lie in memory, given a way to read the arrays' strides."""
+        return memory_order(strides(self.data_array())) if self.keeps_order else None
+
     def plan(self, call: Call, result: View) -> None:
         """Have the call's back end fill the result."""
         raise NotImplementedError
@@ -126,8 +130,7 @@ class Operation:
         return (self.result(),)
 
     def compute(self, call: Call, dtype: str) -> tuple[View | None, ...]:
-        order = memory_order(self.data_array().strides) if self.keeps_order else None
-        result = call.result(self.result().shape, BY_NAME[dtype], order)
+        result = call.result(self.result().shape, BY_NAME[dtype], self.order(lambda view: view.strides))
         self.plan(call, result)
         return (result,)
 

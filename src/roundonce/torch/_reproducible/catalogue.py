@@ -9,6 +9,7 @@ from roundonce.torch import _operators
 from roundonce.torch._dispatcher import StandIn
 from roundonce.torch._reproducible import (
     allowed,
+    convolutions,
     elementary,
     layers,
     lists,
@@ -29,7 +30,7 @@ Entry = TypeVar("Entry")
 # Autograd differentiates the steps of these, and not the operator.
 _DIFFERENTIATED = elementary.FAMILIES | spatial.FAMILIES
 _FAMILIES = pointwise.FAMILIES | sampling.FAMILIES | ordering.FAMILIES | sums.FAMILIES
-_FAMILIES |= ranges.FAMILIES | layers.FAMILIES | _DIFFERENTIATED
+_FAMILIES |= ranges.FAMILIES | layers.FAMILIES | _DIFFERENTIATED | convolutions.FAMILIES
 _STAND_INS = ordering.STAND_INS | optimisers.STAND_INS
 _ADVICE = "to sum floats between ranks, use roundonce.distributed, and for DDP its ddp_hook"
 
@@ -115,4 +116,5 @@ def for_factories() -> dict[str, StandIn]:
 @functools.cache
 def before_autograd() -> dict[str, StandIn]:
     kernels = [name for name in _built_in() if not _operators.is_composite(name) and not name.endswith("out")]
-    return {name: routed(name, each) for name in kernels if (each := _entry(_DIFFERENTIATED, name))}
+    taken = _DIFFERENTIATED | convolutions.BEFORE_AUTOGRAD
+    return {name: routed(name, each) for name in kernels if (each := _entry(taken, name))}

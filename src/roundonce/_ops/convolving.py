@@ -1,0 +1,353 @@
+"""A convolution and its transpose as exact products, on tiles of windows that fill a bounded working area.
+
+An *image* is what a convolution reads, and *features* are what it gives. A window's elements are its *taps*.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from roundonce._backends.axes import axes_of
+from roundonce._core.arguments import Shape
+from roundonce._core.dtypes import BOOL, FLOAT32, INT64, DType
+from roundonce._core.plans import Convert, Reduce
+from roundonce._core.views import View, dense_strides, memory_order
+from roundonce._ops.call import Call
+from roundonce._ops.products import Contraction
+from roundonce._ops.windows import Progression, spanning
+
+AREA = 2**21  # elements in a tile, unless the other factor has more
+_LAUNCH = 2**20  # multiplications that take about as long as starting a product
+_LONG = 8  # elements, along which a copy is quick
+
+
+class Sliding(NamedTuple):
+    """Along one axis, the window at `place` has a tap at `place * stride + tap * dilation - padding`."""
+
+    stride: int
+    padding: int
+    dilation: int
+
+
+class _Product(NamedTuple):
+    """Each result sums over the channels and taps. Taps outside `x` read zeros."""
+
+    out: View  # group, row, *places, *columns
+    x: View  # group, row, channel, *positions
+    weight: View  # group, channel, *taps, *columns
+    bias: View | None  # as `out`
+    sliding: Sequence[Sliding]
+
+
+def _ceiling(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def _grouped(view: View, axis: int, groups: int) -> View:
+    """Cut an axis into groups, and put theirs first."""
+    width = view.shape[axis] // groups
+    one = view.part(axis, 0, width)
+    return one.restride((groups, *one.shape), (width * view.strides[axis], *one.strides))
+
+
+def _channels_last(view: View) -> View:
+    return view.permute([0, 1, *range(3, view.ndim), 2])
+
+
+def _bias_like(bias: View | None, out: View, groups: int) -> View | None:
+    return bias and _grouped(bias.restride(out.shape, [0, *bias.strides, *[0] * (out.ndim - 2)]), 1, groups)
+
+
+def _fill(call: Call, out: View, bias: View | None = None) -> None:
+    """Write the sums that have no products."""
+    if bias is None:
+        call.backend.convert(Convert(out, call.constant(0, out.shape)))
+    else:
+        call.backend.reduce(Reduce(out, bias))
+
+
+def _padded(call: Call, x: View, margins: Sequence[int]) -> tuple[View, Sequence[int]]:
+    """Return `x` with the margins that it got. They spare each tile a copy for each tap, if they fit."""
+    shape = (*x.shape[:2], *[n + 2 * margin for n, margin in zip(x.shape[2:], margins, strict=True)])
+    if not any(margins) or math.prod(shape) > AREA + x.size * 3 // 2:
+        return x, [0] * len(margins)
+    _fill(call, padded := call.empty(shape, x.dtype, memory_order(x.strides)))
+    inside = spanning(padded, 2, [(margin, [(n, 1)]) for n, margin in zip(x.shape[2:], margins, strict=True)])
+    call.backend.convert(Convert(inside, x))
+    return padded, margins
+
+
+def _boxes(length: int, places: int, taps: int, along: Sliding) -> list[tuple[range, range]]:
+    """Return ranges of places and taps, whose pairs are all those that fall within the image."""
+    if taps > places:
+        swapped = Sliding(along.dilation, along.padding, along.stride)
+        return [(second, first) for first, second in _boxes(length, taps, places, swapped)]
+
+    def within(tap: int) -> range:
+        before = along.padding - tap * along.dilation
+        return range(
+            max(_ceiling(before, along.stride), 0), min(_ceiling(before + length, along.stride), places)
+        )
+
+    alike = [(found, list(run)) for found, run in itertools.groupby(range(taps), within)]
+    return [(found, range(run[0], run[-1] + 1)) for found, run in alike if found]
+
+
+def _unzipped(view: View, progressions: Sequence[Progression]) -> View:
+    """Make two axes of each spatial one: the first before the channels, and the second after them."""
+    view = spanning(view, 3, progressions)
+    return view.permute([0, 1, *range(3, view.ndim, 2), 2, *range(4, view.ndim, 2)])
+
+
+def _windows(x: View, sliding: Sequence[Sliding], places: Sequence[range], taps: Sequence[range]) -> View:
+    """Give `x` the axes: group, row, *places, channel, *taps."""
+    progressions = [
+        (own.start * stride + its.start * dilation - padding, [(len(own), stride), (len(its), dilation)])
+        for (stride, padding, dilation), own, its in zip(sliding, places, taps, strict=True)
+    ]
+    return _unzipped(x, progressions)
+
+
+def _moved(sliding: Sequence[Sliding], offsets: Sequence[int]) -> list[Sliding]:
+    return [along._replace(padding=along.padding - n) for along, n in zip(sliding, offsets, strict=True)]
+
+
+def _cut(view: View, ranges: Sequence[range], first: int = 0) -> View:
+    for axis, each in enumerate(ranges, first):
+        view = view.part(axis, each.start, len(each))
+    return view
+
+
+def _tiles(shape: Shape, order: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
+    """Cut a shape into even tiles of at most so many elements, along the earliest axes in `order`."""
+    cuts = {}
+    for axis in reversed(order):
+        extent = shape[axis]
+        size = _ceiling(extent, _ceiling(extent, max(most, 1)))
+        cuts[axis] = [range(start, min(start + size, extent)) for start in range(0, extent, size)]
+        most //= extent
+    return itertools.product(*[cuts[axis] for axis in range(len(shape))])
+
+
+def _fastest(view: View) -> int:
+    return max(range(view.ndim), key=lambda axis: (min(view.shape[axis], _LONG), -abs(view.strides[axis])))
+
+
+def _following(view: View, *sets: Sequence[int]) -> list[int]:
+    """Order axes so that each set merges into one, and a copy to or from `view` follows its memory."""
+    fastest = _fastest(view)
+    return [axis for each in sorted(sets, key=lambda each: fastest in each) for axis in each]
+
+
+def _buffer(call: Call, size: int, dtype: DType) -> Callable[[Shape, Sequence[int]], View]:
+    """Return a source of arrays that all share memory, since a captured plan keeps whatever it allocates."""
+    memory: list[View] = []
+
+    def laid_out(shape: Shape, order: Sequence[int]) -> View:
+        memory[:] = memory or [call.empty((size,), dtype)]
+        return memory[0].restride(shape, dense_strides(shape, dtype.size, order))
+
+    return laid_out
+
+
+class _Multiplier:
+    """Makes matrices of a product's arrays, as back ends are quickest at those."""
+
+    def __init__(self, call: Call, products: Sequence[_Product]) -> None:
+        self._call, first = call, products[0]
+        weights, results = max(each.weight.size for each in products), max(each.out.size for each in products)
+        rank = len(first.sliding)
+        windows = max(
+            math.prod(each.out.shape[: 2 + rank] + each.weight.shape[1 : 2 + rank]) for each in products
+        )
+        self._area = max(AREA, weights)
+        self._windows = _buffer(call, min(self._area, windows), first.x.dtype)
+        self._results = _buffer(call, min(self._area, results), first.out.dtype)
+        self._weights = _buffer(call, weights, first.weight.dtype)
+
+    def _as_matrices(self, weight: View, summed: list[int], columns: list[int]) -> View:
+        is_merged = all(len(axes_of(weight.permute(each))) <= 1 for each in (summed, columns))
+        if is_merged and (weight.size == 1 or weight.dtype.size in [step for _, step in axes_of(weight)]):
+            return weight
+        copy = self._weights(weight.shape, _following(weight, [0], columns, summed))
+        self._call.backend.convert(Convert(copy, weight))
+        return copy
+
+    def _gather(self, windows: View, x: View, sliding: Sequence[Sliding]) -> None:
+        rank, shape = len(sliding), windows.shape
+        boxes = list(map(_boxes, x.shape[3:], shape[2 : 2 + rank], shape[3 + rank :], sliding))
+        pairs = math.prod([sum(len(places) * len(taps) for places, taps in each) for each in boxes])
+        if pairs * math.prod(x.shape[:3]) < windows.size:
+            _fill(self._call, windows)
+        for box in itertools.product(*boxes):
+            places, taps = zip(*box, strict=True)
+            target = _cut(_cut(windows, places, 2), taps, 3 + rank)
+            self._call.backend.convert(Convert(target, _windows(x, sliding, places, taps)))
+
+    def multiply(
+        self, out: View, x: View, weight: View, bias: View | None, sliding: Sequence[Sliding]
+    ) -> None:
+        kept = 2 + len(sliding)
+        terms, columns = weight.shape[1:kept], list(range(kept, out.ndim))
+        whole = _windows(x, sliding, [*map(range, out.shape[2:kept])], [*map(range, terms[1:])])
+        fastest = _fastest(whole)
+        rows = sorted(range(1, kept), key=lambda axis: axis == fastest)
+        summed = sorted(
+            range(1, kept), key=lambda axis: (axis + kept - 1 == fastest, -abs(weight.strides[axis]))
+        )
+        order = _following(whole, [0], rows, [axis + kept - 1 for axis in summed])
+        result_order = _following(out, [0], rows, columns)
+        weight = self._as_matrices(weight, summed, columns)
+
+        by_term = range(out.ndim, out.ndim + len(terms))
+        labels = (*range(kept), *by_term), (0, *by_term, *columns), tuple(range(out.ndim))
+        most = self._area // max(math.prod(terms), math.prod(out.shape[kept:]))
+        for tile in _tiles(out.shape[:kept], [axis for axis in order if axis < kept], most):
+            target = _cut(out, tile)
+            windows = self._windows((*target.shape[:kept], *terms), order)
+            offsets = [places.start * along.stride for places, along in zip(tile[2:], sliding, strict=True)]
+            self._gather(windows, _cut(x, tile[:2]), _moved(sliding, offsets))
+            sums = self._results(target.shape, result_order)
+            factors = windows, _cut(weight, tile[:1]), bias and _cut(bias, tile)
+            Contraction(*factors, sums.dtype.name, *labels, sums.shape, "matmul").plan(self._call, sums)
+            self._call.backend.convert(Convert(target, sums))
+
+
+def _run(call: Call, products: Sequence[_Product]) -> None:
+    multiplier = _Multiplier(call, products)
+    for each in products:
+        multiplier.multiply(*each)
+
+
+def _with_padding(call: Call, image: View, sliding: Sequence[Sliding]) -> tuple[View, list[Sliding]]:
+    image, margins = _padded(call, image, [along.padding for along in sliding])
+    return image, _moved(sliding, margins)
+
+
+def find_features(
+    call: Call,
+    out: View,
+    image: View,
+    weight: View,
+    bias: View | None,
+    sliding: Sequence[Sliding],
+    groups: int,
+) -> None:
+    bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
+    if not weight.size:
+        return _fill(call, out, bias)
+    image, sliding = _with_padding(call, image, sliding)
+    weight = _grouped(weight, 0, groups).permute([0, *range(2, out.ndim), 1])
+    bias = bias and _channels_last(bias)
+    return _run(call, [_Product(_channels_last(out), _grouped(image, 1, groups), weight, bias, sliding)])
+
+
+def find_weight(
+    call: Call, out: View, image: View, features: View, sliding: Sequence[Sliding], groups: int
+) -> None:
+    """It is a convolution too, in which examples and channels change places, as do places and taps."""
+    if not features.size:
+        return _fill(call, out)
+    image, sliding = _with_padding(call, image, sliding)
+    out = _grouped(out, 0, groups).permute([0, *range(2, out.ndim + 1), 1])
+    image = _grouped(image, 1, groups).move_to_front([0, 2])
+    swapped = [Sliding(dilation, padding, stride) for stride, padding, dilation in sliding]
+    return _run(call, [_Product(out, image, _channels_last(_grouped(features, 1, groups)), None, swapped)])
+
+
+class _Stretch(NamedTuple):
+    """Along one axis, the positions of an image that the same taps reach. Each *phase* has the next taps."""
+
+    positions: Progression  # by place, and then by phase
+    taps: Progression  # by tap, and then by phase
+    sliding: Sliding  # over the features
+    margin: int  # of zeros that it reads beside them
+    terms: int
+
+
+def _stretches(length: int, places: int, taps: int, along: Sliding, pads: bool) -> list[_Stretch]:
+    """Sort an image's positions by the taps that reach them. If it `pads`, taps reach from zeros too."""
+    stride, padding, dilation = along
+    if places == 1:  # any stride will do, and this one makes a single stretch
+        stride = dilation * taps
+    # A position is reached again, so many taps later, from so many places earlier.
+    later, earlier = (each // math.gcd(stride, dilation) for each in (stride, dilation))
+    alike = defaultdict(list)
+    for phase in range(min(taps, later)):
+        count, before = _ceiling(taps - phase, later), padding - phase * dilation
+        low, high = _ceiling(before, stride), _ceiling(before + length, stride)
+        edges = [tap * earlier + end for tap in range(count) for end in (0, places)]
+        cuts = {low, high, *((edges[0], edges[-1]) if pads else edges)}
+        for start, stop in itertools.pairwise(sorted(each for each in cuts if low <= each <= high)):
+            reaching = range(max((start - places) // earlier + 1, 0), min(start // earlier + 1, count))
+            if pads and 0 <= start < edges[-1]:
+                reaching = range(count)
+            if reaching:
+                alike[start, stop, reaching, count].append(phase)
+    return [
+        _Stretch(
+            (
+                start * stride + phases[0] * dilation - padding,
+                [(stop - start, stride), (len(phases), dilation)],
+            ),
+            (reaching[-1] * later + phases[0], [(len(reaching), -later), (len(phases), 1)]),
+            Sliding(1, reaching[-1] * earlier - start, earlier),
+            max(reaching[-1] * earlier - start, stop - reaching[0] * earlier - places, 0),
+            (stop - start) * len(phases) * len(reaching),
+        )
+        for (start, stop, reaching, _), phases in alike.items()
+    ]
+
+
+def _is_known_to_be_finite(call: Call, weight: View) -> bool:
+    zero, total = call.empty((), weight.dtype), call.empty((1,), FLOAT32)
+    _fill(call, zero)
+    labels = tuple(range(1, weight.ndim + 1)), (), (0,)
+    Contraction(weight, zero, None, FLOAT32.name, *labels, (1,), "matmul").plan(call, total)
+    for dtype in (BOOL, INT64):  # NaN is true
+        call.backend.convert(Convert(flag := call.empty((1,), dtype), total))
+        total = flag
+    return call.is_known_to_be_zero(total)
+
+
+def _choose_stretches(
+    call: Call, image: View, features: View, weight: View, sliding: Sequence[Sliding]
+) -> list[list[_Stretch]]:
+    """Zeros around the features save many small products, but would make a NaN of an infinite weight."""
+    axes = list(zip(image.shape[2:], features.shape[2:], weight.shape[2:], sliding, strict=True))
+    bare, padded = ([_stretches(*axis, pads) for axis in axes] for pads in (False, True))
+    bare_work, padded_work = (
+        math.prod([features.shape[0], *weight.shape[:2], *[sum(one.terms for one in axis) for axis in each]])
+        for each in (bare, padded)
+    )
+    saved = math.prod(map(len, bare)) - math.prod(map(len, padded))
+    pays = saved > 0 and padded_work <= 2 * bare_work + saved * _LAUNCH
+    return padded if pays and _is_known_to_be_finite(call, weight) else bare
+
+
+def find_image(
+    call: Call,
+    out: View,
+    features: View,
+    weight: View,
+    bias: View | None,
+    sliding: Sequence[Sliding],
+    groups: int,
+) -> None:
+    """No zeros go between the features. Each part of the image is a product with the taps that reach it."""
+    stretches = _choose_stretches(call, out, features, weight, sliding) if weight.size else [[]]
+    bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
+    if not all(stretches):
+        return _fill(call, out, bias)
+    features, margins = _padded(call, features, [max(each.margin for each in axis) for axis in stretches])
+    features, weight = _grouped(features, 1, groups), _grouped(weight, 0, groups)
+    products = []
+    for box in itertools.product(*stretches):
+        positions, taps, own, *_ = zip(*box, strict=True)
+        part, its_bias = _unzipped(out, positions), bias and _unzipped(bias, positions)
+        products.append(_Product(part, features, _unzipped(weight, taps), its_bias, _moved(own, margins)))
+    if sum(each.out.size for each in products) < out.size:
+        _fill(call, out, bias)
+    return _run(call, products)

@@ -1,0 +1,125 @@
+"""PyTorch's convolutions and average pooling, as our operations."""
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from roundonce._autograd.torch import call
+from roundonce._core.arguments import Shape
+from roundonce._core.shape_dtype import ShapeDtype
+from roundonce._ops.average_pooling import AvgPool
+from roundonce._ops.convolutions import conv, conv_transpose
+from roundonce._ops.operation import Framework, Operation
+from roundonce._ops.running import run
+from roundonce.torch._reproducible.operands import FLOATS, one_type, replayed
+from roundonce.torch._reproducible.refusing import UncoveredError
+from roundonce.torch._reproducible.routing import Function
+from roundonce.torch._whole import may_take, whole
+
+Sizes = Sequence[int]
+
+_AT_ONCE = cast(Framework, SimpleNamespace(apply=run))
+
+
+def _type_of(x: Tensor, *others: Tensor | None) -> str:
+    one_type(x, *others)
+    if x.dtype not in FLOATS:
+        raise UncoveredError("it is covered in real floats of 16 bits or more")
+    return FLOATS[x.dtype]
+
+
+def _gradients(operation: Operation, wanted: Sequence[str], grad: Tensor) -> dict[str, Tensor]:
+    operation.abstract().validate()
+    if operation.result() != ShapeDtype(tuple(grad.shape), _type_of(grad)):
+        raise UncoveredError("the gradient does not fit the result")
+    return dict(operation.vjp(_AT_ONCE, wanted, grad))
+
+
+def _define_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    is_transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Operation:
+    define = functools.partial(conv_transpose, output_padding=output_padding) if is_transposed else conv
+    dtype = _type_of(x, weight, bias)
+    return define(
+        x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups, dtype=dtype
+    )
+
+
+def _as_stock(result: Tensor) -> Tensor:
+    """PyTorch has channels-last only for two or three spatial axes."""
+    return result.contiguous() if result.ndim == 3 else result
+
+
+def _recorded_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
+    """What must see PyTorch's own operators, such as a transform, gets to the two kernels instead."""
+    if not may_take(x, weight, bias):
+        return None
+    return _as_stock(whole(_define_convolution(x, weight, bias, *options), lambda again: call(again, None)))
+
+
+_convolution = replayed(_define_convolution)
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Sizes | None, *options: Any) -> Any:
+    operation, names = _define_convolution(x, weight, None, *options[:-1]), ("x", "weight", "bias")
+    operation = operation.replace(bias=ShapeDtype(tuple(grad.shape[1:2]), _type_of(x)))
+    wanted = [name for name, is_wanted in zip(names, options[-1], strict=True) if is_wanted]
+    return tuple(map(_gradients(operation, wanted, grad).get, names))
+
+
+def _define_pool(
+    rank: int,
+    x: Tensor,
+    window: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Operation:
+    size = _pooled(f"avg_pool{rank}d", x, window, stride, padding, ceil_mode, counts_padding, divisor)[-rank:]
+    options = [(*each,) * (rank // len(each)) for each in (window, stride or window, padding)]
+    return AvgPool(x, size, *options, counts_padding, divisor or 0, _type_of(x))
+
+
+def _define_adaptive_pool(rank: int, x: Tensor, size: Sizes) -> Operation:
+    size = _pooled(f"_adaptive_avg_pool{rank}d", x, size)[-rank:]
+    return AvgPool(x, size, (), (), (), False, 0, _type_of(x))
+
+
+def _pooled(name: str, x: Tensor, *options: object) -> Shape:
+    """On a tensor with no memory, PyTorch checks the call and finds the result's shape."""
+    return tuple(getattr(torch.ops.aten, name)(torch.empty_like(x, device="meta"), *options).shape)
+
+
+def _pools(rank: int) -> dict[str, Function]:
+    plain, adaptive = functools.partial(_define_pool, rank), functools.partial(_define_adaptive_pool, rank)
+    return {
+        f"avg_pool{rank}d": replayed(plain),
+        f"avg_pool{rank}d_backward": lambda grad, *args: _gradients(plain(*args), ["x"], grad)["x"],
+        f"_adaptive_avg_pool{rank}d": replayed(adaptive),
+        f"_adaptive_avg_pool{rank}d_backward": (
+            lambda grad, x: _gradients(adaptive(x, grad.shape[-rank:]), ["x"], grad)["x"]
+        ),
+    }
+
+
+BEFORE_AUTOGRAD: dict[str, Function] = {"convolution": _recorded_convolution}
+FAMILIES: dict[str, Function] = {
+    "convolution": lambda *args: _as_stock(_convolution(*args)),
+    "convolution_backward": _convolution_backward,
+    **_pools(2),
+    **_pools(3),
+}
