@@ -130,7 +130,7 @@ def test_our_own_gradient_is_counted_by_its_key(tally):
     assert tally.counts()[:2] == (1, {("log_grad", "float16", THERE): 1})
 
 
-def test_nothing_checks_support_within_a_stand_in(tally):
+def test_nothing_checks_support_within_an_override(tally):
     x = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
     with ro.use(profile="kl2", fallback="error"):
         with applying(chip.unchecked(current_settings())):

@@ -24,6 +24,8 @@ from roundonce._cli import app
 from roundonce._core import plans
 from roundonce._core.dtypes import FLOAT32
 from roundonce._dispatch import support
+from roundonce._ops.running import run
+from roundonce._ops.unrounded import Rounded, Unrounded
 from roundonce.testing._cases import RECORDS
 from roundonce.testing._generator import OneTypeGenerator
 
@@ -39,15 +41,15 @@ def test_the_example_installs_and_passes_its_own_tests(tmp_path):
     path = os.pathsep.join([str(site), str(Path(ro.__file__).parents[1])])
     environment = {**os.environ, "PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
-    def run(*args):
+    def python(*args):
         command = [sys.executable, "-m", *args]
         done = subprocess.run(command, cwd=source, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    run("pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, ".")
+    python("pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", site, ".")
     (source / "roundonce_fixedpoint.py").unlink()
-    report = run("pytest", "-v", "-W", "error")
+    report = python("pytest", "-v", "-W", "error")
     assert set(re.findall(r"test_drawn_cases\[(\w+)-float16\] PASSED", report)) == {
         *["sum", "mean", "tile_grad", "embedding_grad", "embedding_sparse_grad", "index_put"],
         *["sliced_index_put", "index_add", "scatter_add", "segment_sum", "segment_mean"],
@@ -62,6 +64,15 @@ def test_the_guide_quotes_the_example():
     )
     assert len(quotes) >= 3
     assert [quote for quote in quotes if quote not in sources] == []
+
+
+def test_a_plug_in_rounds_an_unrounded_sum_and_nothing_falls_back(register):
+    seen = []
+    register("sums", module(lambda plan: seen.append(plan) or exact(plan), ["reduce"]))
+    with ro.use(backend="sums", fallback="error"):
+        parts = run(Unrounded(np.array([256, 1, 2**-100], "bfloat16"), None, (0,)))
+        assert run(Rounded(parts, None, 2, "bfloat16")).item() == 129
+    assert [(plan.source.shape, plan.divisor) for plan in seen] == [((2,), 2)]
 
 
 def test_a_plug_in_gets_what_it_claims_and_the_rest_falls_back(register):

@@ -200,7 +200,7 @@ def test_a_backward_pass_obeys_its_forward_calls_profile_and_the_blocklist(frame
         ("segment_sum", lambda x: ro.segment_sum(x, [0, 0], 1)),
     ],
 )
-def test_a_gradients_own_key_judges_the_backward_pass(framework, operator, function, write):
+def test_a_gradients_own_key_decides_the_backward_pass(framework, operator, function, write):
     def backward(more):
         # JAX joins a product's two tangents through `add`, whose gradient is a sum.
         with ro.use("reference", write(f'{operator} = ["float32"]\nsum = ["float32"]\n{more}'), "error"):

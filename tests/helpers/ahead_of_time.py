@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import stub_driver
 import torch
@@ -19,6 +20,7 @@ from roundonce._backends import triton as backend
 from roundonce._core.plans import Keys, Scatter
 from roundonce._ops.draws import Draw
 from roundonce._ops.running import run
+from roundonce._ops.unrounded import Unrounded
 
 
 def typical_calls(dtype):
@@ -47,6 +49,11 @@ def other_calls():
 
     ids, huge = torch.zeros(5000, dtype=torch.uint8), torch.empty(1, 8, dtype=torch.float16).expand(2**29, 8)
 
+    @mock.patch.object(torch, "empty", torch.zeros)  # no kernel runs, and it goes on until a part is zero
+    def unrounded():
+        for height in 8, 800:
+            run(Unrounded(empty("bfloat16", height, 300), None, (0,)))
+
     def bags():
         out, table = (view(empty("float16"), "data") for _ in range(2))
         keys = Keys(view(ids[:100].int(), "keys"), 1)
@@ -74,6 +81,7 @@ def other_calls():
         "or": lambda: ro.index_add(empty("bool"), ids, empty("bool")),
         "weighted": lambda: ro.segment_sum(empty("float32"), ids, 9, weights=empty("float32", 5000)),
         "float64": lambda: ro.segment_sum(empty("float64"), ids, 9, weights=empty("float64", 5000)),
+        "unrounded": unrounded,
         "source rows": bags,
         "segment_mean": lambda: ro.segment_mean(empty("bfloat16", 5000), ids, 9),
     }

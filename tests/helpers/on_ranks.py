@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 
 from roundonce._cli.bench import ranks
-from roundonce.distributed import _exchange, _partials, shards
+from roundonce.distributed import _exchange, shards
 from roundonce.distributed._communicator import Communicator
 
 PROCESSES = 4
@@ -90,7 +90,6 @@ def small_pieces():
     with (
         mock.patch.object(_exchange, "MESSAGE_BYTES", 32),
         mock.patch.object(shards, "SLAB", 16),
-        mock.patch.multiple(_partials, BLOCK=512, LANES=16),
     ):
         yield
 

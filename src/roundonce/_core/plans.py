@@ -84,6 +84,18 @@ class Reduce(NamedTuple):
     divisors: View | None = None
 
 
+class Expand(NamedTuple):
+    """Sum as `Reduce` does, but lose nothing: give each sum as float64 *parts*, which add up to it exactly.
+
+    The first part is the sum, rounded, and each further one is what the earlier ones leave, rounded. So the
+    parts are the same on every back end. A first part that is not finite, overflow included, is the only one.
+    """
+
+    source: View
+    rank: int  # its first axes that are kept
+    factor: View | None = None  # then float32 holds both, so that float64 holds their products
+
+
 class Scatter(NamedTuple):
     """`out = base`, or zeros, with `source[k]` combined into row `keys[k]`. Axes are as in `Gather`.
 
@@ -180,6 +192,9 @@ class Backend(Protocol):
     def gather(self, plan: Gather) -> None: ...
 
     def reduce(self, plan: Reduce) -> None: ...
+
+    def expand(self, plan: Expand) -> View:
+        """Return the parts along a new first axis, padded with zeros to the most that a sum has, or 1."""
 
     def scatter(self, plan: Scatter) -> None: ...
 

@@ -11,13 +11,20 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._core.arguments import Ints, Shape, as_axes
 from roundonce._core.dtypes import as_dtype
+from roundonce._ops.running import run
+from roundonce._ops.unrounded import Rounded, Unrounded
 from roundonce.distributed._communicator import Communicator, Group, wait
-from roundonce.distributed._partials import SCALE, exact_terms
-from roundonce.distributed._quotients import quotient, weighted_sum
 from roundonce.distributed._tensors import describe, empty, plain
 
 SLAB = 1 << 20  # results that are worked on at a time
 _SHORT_COLUMN = 16  # bytes; so few values are sent as they are
+_HUGE = 2.0**512  # no sum of smaller values overflows, and larger ones lose nothing by scaling
+_SCALE = 2.0**128
+
+
+def _parts(rows: Tensor) -> Tensor:
+    parts: Tensor = run(Unrounded(rows, None, (0,)))
+    return parts
 
 
 class _Sums(NamedTuple):
@@ -31,15 +38,20 @@ class _Sums(NamedTuple):
             return rows, 0
         if not dtype.is_floating_point:  # wrapping, like OR, can be done in any order
             return ro.sum(rows, 0, keepdims=True, dtype=dtype), 0
-        return exact_terms(rows)
+        parts = _parts(rows)
+        if rows.dtype != torch.float64 or parts[0].isfinite().all():
+            return parts, 0
+        is_huge = rows.abs() >= _HUGE  # our share may have overflowed, though the whole will not
+        scaled = _parts(torch.where(is_huge, rows / _SCALE, 0))
+        return torch.cat([_parts(torch.where(is_huge, 0, rows)), scaled]), len(scaled)
 
     def round(self, terms: Tensor, weights: list[float], out: Tensor) -> None:
-        if self.is_short or (self.operator is ro.sum and SCALE not in weights):
+        if self.is_short or not out.is_floating_point():
             self.operator(terms, 0, out=out)
-        elif self.operator is ro.sum:
-            out.copy_(weighted_sum(terms, weights, out.dtype))
         else:
-            out.copy_(quotient(terms, weights, self.length, out.dtype))
+            scales = terms.new_tensor(weights) if _SCALE in weights else None
+            divisor = self.length if self.operator is ro.mean else 1
+            run(Rounded(terms, scales, divisor, as_dtype(out.dtype).name), out)
 
 
 def _reduce_slab(communicator: Communicator, sums: _Sums, rows: Tensor, result: Tensor) -> None:
@@ -51,7 +63,7 @@ def _reduce_slab(communicator: Communicator, sums: _Sums, rows: Tensor, result: 
     heights, scaled_heights = report.all_counts
     weights = []
     for height, scaled in zip(heights, scaled_heights, strict=True):
-        weights += [1.0] * (height - scaled) + [SCALE] * scaled
+        weights += [1.0] * (height - scaled) + [_SCALE] * scaled
     with communicator.together():
         inbox = empty((len(weights), len(shares[communicator.rank])), terms)
     wait(communicator.exchange(outgoing, torch.split(inbox, heights)))

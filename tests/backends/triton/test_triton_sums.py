@@ -11,6 +11,8 @@ import roundonce as ro
 from roundonce._backends.triton import launch, sums
 from roundonce._core.dtypes import FLOAT_TYPES
 from roundonce._core.plans import NO_ROW, Keys, Reduce, Scatter
+from roundonce._ops.running import run
+from roundonce._ops.unrounded import Rounded, Unrounded
 
 FLOATS = [dtype.name for dtype in FLOAT_TYPES]
 
@@ -40,6 +42,33 @@ def test_long_rows_in_pieces(dtype, kind):
     rows, ids = x[:600].reshape(-1, 5), np.repeat([0, 1, 2, 4, 5], [3, 45, 17, 54, 1])
     check(ro.mean, x)
     check(ro.index_add, rows[:6].copy(), ids, rows)
+
+
+def unrounded(x, axis, factor=None):
+    return run(Unrounded(x, factor, axis))
+
+
+@pytest.mark.usefixtures("short_pieces")
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [("bfloat16", kind) for kind in ("normal", "whole range", "special")]
+    + [("float64", "normal"), ("int64", "any bits")],
+)
+def test_unrounded_sums(dtype, kind):
+    x = make_data(np.random.default_rng(0), kind, (150, 9), dtype)
+    check(unrounded, x[:6].reshape(3, 2, 9), (1,))
+    check(unrounded, x, (0,))
+    check(unrounded, x, (0, 1))
+
+
+def test_unrounded_sums_at_the_edges():
+    largest = np.finfo("float64").max
+    check(unrounded, np.array([[largest, 1], [largest, 2.0**-60], [1, -(2.0**-130)]]), (0,))
+    check(unrounded, np.ones((0, 2)), (0,))
+    check(unrounded, np.ones((2, 0)), (0,))
+    x, factor = make_data(np.random.default_rng(0), "whole range", (2, 3, 5), "float32")
+    check(unrounded, x, (1,), factor)
+    check(lambda *arrays: run(Rounded(*arrays, 7, "float16")), x.astype(float), np.array([1, 2.0**-60, 1]))
 
 
 def test_long_rows_at_their_real_length():

@@ -6,7 +6,7 @@ from roundonce._backends.cpu.indices import bags, locate, nonzero, unique
 from roundonce._backends.cpu.moments import moments
 from roundonce._backends.cpu.moves import convert, gather
 from roundonce._backends.cpu.product import matmul
-from roundonce._backends.cpu.reduction import reduce
+from roundonce._backends.cpu.reduction import expand, reduce
 from roundonce._backends.cpu.runtime.capture import LaunchCapture as Capture
 from roundonce._backends.cpu.scanning import scan
 from roundonce._backends.cpu.scattering import scatter
@@ -17,6 +17,7 @@ __all__ = [
     "bags",
     "convert",
     "evaluate",
+    "expand",
     "gather",
     "locate",
     "matmul",

@@ -143,6 +143,8 @@ class SumJob(NamedTuple):
     short_rows: ShortRows
     rounding: Rounding
     partials: Address = 0  # where rows that span chunks keep their pieces; 0 keeps rows whole
+    part_step: int = 0  # if the sums are unrounded: the bytes from each of `out` to its next part, which is 0
+    last_part: int = 0  # where to leave the number of the last part that any has
     tier_counts: int = 0
     gave_up: int = 0  # set by the kernel, if a row that threads shared must be summed without a bound
 

@@ -1,6 +1,8 @@
-"""The reduce primitive."""
+"""The reduce primitive, and its unrounded form."""
 
 import math
+
+import numpy as np
 
 from roundonce._backends.axes import merge, reduction_axes, size_of
 from roundonce._backends.cpu import jobs, summing
@@ -8,8 +10,9 @@ from roundonce._backends.cpu.layout import Columns, convert_kernel, table
 from roundonce._backends.cpu.moves import fill, streams
 from roundonce._backends.cpu.runtime.launch import workers_for
 from roundonce._backends.cpu.runtime.loader import kernel
-from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
-from roundonce._core.plans import Reduce
+from roundonce._backends.host import host_array
+from roundonce._core.dtypes import FLOAT32, FLOAT64, INT64, DType
+from roundonce._core.plans import Expand, Reduce
 from roundonce._core.views import View
 
 # Elements in one float64 sum. The more bits they have, the sooner such a sum rounds and must be redone.
@@ -41,7 +44,7 @@ def _product_addends(
     )
 
 
-def reduce(plan: Reduce) -> None:
+def reduce(plan: Reduce, part_step: int = 0, last_part: int = 0) -> None:
     if plan.factor is not None and _distinct_bytes(plan.factor) > _distinct_bytes(plan.source):
         plan = plan._replace(source=plan.factor, factor=plan.source)  # loops follow the source's memory
     out, source, divisor, factor, divisors = plan
@@ -98,5 +101,17 @@ def reduce(plan: Reduce) -> None:
         tries_float64=addends[0].accumulate_kernel != 0 and summing.tries_float64(source.dtype, out.dtype),
         short_rows=summing.short_rows(source.dtype, out.dtype) if is_short else jobs.NO_SHORT_ROWS,
         rounding=summing.rounding(out.dtype, dtypes),
+        part_step=part_step,
+        last_part=last_part,
     )
     summing.run_sums(job, workers)
+
+
+def expand(plan: Expand) -> View:
+    """Make room for the most parts that such terms can need. Pages that none reaches stay untouched."""
+    source, rank, factor = plan
+    limbs = summing.rounding(FLOAT64, tuple([view.dtype for view in (source, factor) if view])).limbs
+    parts = host_array((32 * limbs // FLOAT64.precision + 1, *source.shape[:rank]), FLOAT64, np.zeros)
+    last = host_array((), INT64, np.zeros)
+    reduce(Reduce(parts.permute(range(1, rank + 1)), source, 1, factor), parts.strides[0], last.address)
+    return parts.part(0, 0, int(last.owner[0]) + 1)

@@ -11,12 +11,13 @@ import numpy as np
 from roundonce._backends.host import host_array
 from roundonce._backends.reference import arithmetic, formulas
 from roundonce._core.arguments import Shape
-from roundonce._core.dtypes import DATA_TYPES, INT64, DType
+from roundonce._core.dtypes import DATA_TYPES, FLOAT64, INT64, DType
 from roundonce._core.plans import (
     NO_ROW,
     Bags,
     Convert,
     Evaluate,
+    Expand,
     Gather,
     Keys,
     Locate,
@@ -84,12 +85,22 @@ def gather(plan: Gather) -> None:
     _write(plan.out, [0 if row == NO_ROW else table[row * width + i] for row in rows for i in range(width)])
 
 
+def _terms_of_sums(source: View, factor: View | None, rank: int) -> list[list[arithmetic.Number]]:
+    terms = _numbers(source)
+    if factor is not None:
+        terms = list(map(arithmetic.multiply, terms, _numbers(factor)))
+    return _rows(terms, math.prod(source.shape[:rank]))
+
+
+def expand(plan: Expand) -> View:
+    sums = [arithmetic.parts(terms) for terms in _terms_of_sums(plan.source, plan.factor, plan.rank)]
+    parts = host_array((max([1, *map(len, sums)]), *plan.source.shape[: plan.rank]), FLOAT64)
+    _write(parts, [bits for part in itertools.zip_longest(*sums, fillvalue=0) for bits in part])
+    return parts
+
+
 def reduce(plan: Reduce) -> None:
-    terms = _numbers(plan.source)
-    if plan.factor is not None:
-        terms = list(map(arithmetic.multiply, terms, _numbers(plan.factor)))
-    count = math.prod(plan.source.shape[plan.out.ndim :])
-    groups = [terms[i * count : (i + 1) * count] for i in range(plan.out.size)]
+    groups = _terms_of_sums(plan.source, plan.factor, plan.out.ndim)
     divisors = [plan.divisor] * len(groups) if plan.divisors is None else _integers(plan.divisors)
     _write(plan.out, [arithmetic.total(*each, plan.out.dtype) for each in zip(groups, divisors, strict=True)])
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import TypeAlias
 
-from roundonce._core.dtypes import DType
+from roundonce._core.dtypes import FLOAT64, DType
 
 Number: TypeAlias = int | Fraction | float
 
@@ -116,3 +116,14 @@ def total(terms: Iterable[Number], divisor: int, dtype: DType) -> int:
     if not_finite := [term for term in terms if isinstance(term, float)]:
         return encode(sum(not_finite), dtype)
     return encode(Fraction(sum(terms)) / divisor, dtype)
+
+
+def parts(terms: list[Number]) -> list[int]:
+    """Return the bits of float64 numbers that add up to the sum, each the rounding of what is left of it."""
+    found = [total(terms, 1, FLOAT64)]
+    if isinstance(decode(found[0], FLOAT64), float):
+        return found
+    left = sum(terms)
+    while left := left - decode(found[-1], FLOAT64):
+        found.append(encode(left, FLOAT64))
+    return found

@@ -11,7 +11,7 @@ from roundonce._backends.triton.moments import moments
 from roundonce._backends.triton.moves import convert, gather
 from roundonce._backends.triton.products import has_float64, matmul
 from roundonce._backends.triton.scanning import scan
-from roundonce._backends.triton.sums import reduce, scatter
+from roundonce._backends.triton.sums import expand, reduce, scatter
 from roundonce._core.dtypes import DATA_TYPES, FLOAT64, INT_OF_SIZE, DType
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "bags",
     "convert",
     "evaluate",
+    "expand",
     "gather",
     "lacks",
     "locate",

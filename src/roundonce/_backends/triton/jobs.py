@@ -132,6 +132,15 @@ class Estimates(NamedTuple):
     end: Constant = END
 
 
+class Taken(NamedTuple):
+    """The parts of unrounded sums that have been found so far, which a kernel takes away from the sums."""
+
+    first: Array  # laid out as the job's `out`
+    count: Count
+    step: Count  # in elements, to the next part
+    end: Constant = END
+
+
 class SumJob(NamedTuple):
     source: Array
     out: Array
@@ -147,4 +156,5 @@ class SumJob(NamedTuple):
     source_rows: Array | Absent = ()
     divisors: Array | Absent = ()  # which `divisor` then bounds
     pieces: Pieces | Estimates | Absent = ()
+    taken: Taken | Absent = ()
     end: Constant = END

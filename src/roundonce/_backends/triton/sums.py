@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from roundonce._backends.axes import Axis, merge, reduction_axes, shared_axes, size_of
 from roundonce._backends.steps import write_base
 from roundonce._backends.triton.indices import group, keep_last
@@ -17,6 +19,7 @@ from roundonce._backends.triton.jobs import (
     Layout,
     Pieces,
     SumJob,
+    Taken,
 )
 from roundonce._backends.triton.kernels.digits import sum_in_digits
 from roundonce._backends.triton.kernels.formats import fits_float32
@@ -24,6 +27,7 @@ from roundonce._backends.triton.kernels.pairs import sum_in_pairs
 from roundonce._backends.triton.launch import (
     TILE,
     array_of,
+    as_view,
     by_rows,
     ceil_div,
     covering,
@@ -36,8 +40,8 @@ from roundonce._backends.triton.launch import (
 from roundonce._backends.triton.moves import convert, fill, overwrite
 from roundonce._backends.triton.shielding import shielded
 from roundonce._core.arguments import Shape
-from roundonce._core.dtypes import INT8, INT32, INT64, DType
-from roundonce._core.plans import Reduce, Scatter
+from roundonce._core.dtypes import FLOAT64, INT8, INT32, INT64, DType
+from roundonce._core.plans import Expand, Reduce, Scatter
 from roundonce._core.views import View
 
 SHORTEST_PIECE = 128  # terms
@@ -85,13 +89,20 @@ class _Sums:
         self._tries_pairs = out.dtype.is_float and all(fits_float32(view.dtype) for view in views[1:])
         self._division_steps = _division_steps(out.dtype, largest_divisor)
         self._pieces: Pieces | Absent = ()
-        self._piece_words = 0
+        self._working_words = 0
 
     def keep_pieces(self, count: int, digits: int, per_row: int = 0) -> None:
         size = count * self._job.width
         headers, words = empty((size,), INT32, self._device), empty((digits, size), INT64, self._device)
         self._pieces = Pieces(headers.owner, words.owner, Count.of(count), Count.of(per_row))
-        self._piece_words = words.size
+        self._working_words = words.size
+
+    def take_away(self, parts: View) -> None:
+        """Have later runs give what these gapless parts leave of the sums."""
+        first = self._job.out._replace(memory=parts.owner)
+        taken = Taken(first, Count.of(parts.shape[0]), Count.of(parts.size // parts.shape[0]))
+        self._job, self._tries_pairs = self._job._replace(taken=taken), False
+        self._working_words = max(self._working_words, parts.size)
 
     def run(
         self, mode: int, items: int, tile: Tile, before_writing: Callable[[], None] = lambda: None
@@ -101,7 +112,7 @@ class _Sums:
         programs = ceil_div(items, tile.rows) * ceil_div(job.width, tile.lanes)
         constants: dict[str, Any] = {
             "MODE": mode,
-            "OFFSET": offset_type(self._views, max(self._piece_words, job.terms.number)),
+            "OFFSET": offset_type(self._views, max(self._working_words, job.terms.number)),
             "DIVISION_STEPS": 0 if mode == PIECES else self._division_steps,
             **dict(zip(("ROWS", "TERMS", "LANES"), tile, strict=True)),
         }
@@ -179,13 +190,9 @@ def lay_out_reduction(plan: Reduce, base: View | None = None) -> tuple[SumJob, i
     return job, rows, tile
 
 
-@shielded
-def reduce(plan: Reduce, base: View | None = None) -> None:
-    """A sum of one or more products may have a `base`, of the result's shape, as one more term."""
+def _begin(plan: Reduce, base: View | None, is_repeated: bool) -> tuple[_Sums, Callable[[], None]]:
+    """Sum the pieces of long rows, and return the run that writes the results."""
     out, source, divisor, factor, _ = plan
-    if source.size == 0:
-        fill(out, 0 if divisor else float("nan"))
-        return
     job, rows, tile = lay_out_reduction(plan, base)
     terms, width = job.terms.number, job.width
     inputs = [source] if factor is None else [source, factor]
@@ -198,13 +205,44 @@ def reduce(plan: Reduce, base: View | None = None) -> None:
         [out, *filter(None, (*inputs, base))],
         max(divisor, 2) if plan.divisors else divisor,
     )
-    if terms <= piece:
-        sums.run(WHOLE_ROWS, rows, tile)
+    if terms <= (shortest if is_repeated else piece):
+        return sums, lambda: sums.run(WHOLE_ROWS, rows, tile)
+    per_row = ceil_div(terms, piece)
+    sums.keep_pieces(rows * per_row, digits, per_row)
+    sums.run(PIECES, rows * per_row, tile)
+    return sums, lambda: sums.run(JOINED_ROWS, rows, join_tile(per_row, width))
+
+
+@shielded
+def reduce(plan: Reduce, base: View | None = None) -> None:
+    """A sum of one or more products may have a `base`, of the result's shape, as one more term."""
+    if plan.source.size == 0:
+        fill(plan.out, 0 if plan.divisor else float("nan"))
     else:
-        per_row = ceil_div(terms, piece)
-        sums.keep_pieces(rows * per_row, digits, per_row)
-        sums.run(PIECES, rows * per_row, tile)
-        sums.run(JOINED_ROWS, rows, join_tile(per_row, width))
+        _, finish = _begin(plan, base, is_repeated=False)
+        finish()
+
+
+@shielded
+def expand(plan: Expand) -> View:
+    """Round the sums again for each part, from their pieces if they are long, and wait for the device."""
+    source, rank, factor = plan
+    shape = source.shape[:rank]
+    newest = empty(shape, INT64, source.owner.device)._replace(dtype=FLOAT64)  # a device may lack float64
+    if source.size == 0:
+        fill(newest, 0)
+        return newest.insert(0, 1)
+    sums, finish = _begin(Reduce(newest, source, 1, factor), None, is_repeated=True)
+    finish()
+    found = newest.owner.clone()
+    is_finite = found & FLOAT64.overflow_bits != FLOAT64.overflow_bits
+    while True:
+        parts = as_view(found, (len(found) // newest.size, *shape), FLOAT64)
+        sums.take_away(parts)
+        finish()
+        if not newest.owner.mul_(is_finite).any():
+            return parts
+        found = torch.cat([found, newest.owner])
 
 
 def _scatter_sums(plan: Scatter) -> None:

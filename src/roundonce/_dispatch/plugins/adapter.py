@@ -6,7 +6,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from roundonce._backends import cpu
-from roundonce._core.plans import Bags, Convert, Evaluate, Gather, Keys, Locate, Matmul, Reduce, Scatter
+from roundonce._core.plans import (
+    Bags,
+    Convert,
+    Evaluate,
+    Expand,
+    Gather,
+    Keys,
+    Locate,
+    Matmul,
+    Reduce,
+    Scatter,
+)
 from roundonce._core.views import View
 from roundonce._dispatch.plugins import Plugin, protocol, staging
 
@@ -80,6 +91,11 @@ class Adapter:
         cpu.evaluate(plan._replace(outs=outs, inputs=inputs))
         for out, copy in zip(plan.outs, outs, strict=True):
             staging.write_back(out, copy)
+
+    def expand(self, plan: Expand) -> View:
+        """No plug-in could claim this, so it is no fallback. Its own `reduce` rounds the parts."""
+        source, factor = staging.on_host(plan.source), plan.factor and staging.on_host(plan.factor)
+        return cpu.expand(Expand(source, plan.rank, factor))
 
     def nonzero(self, mask: View) -> View:
         return cpu.nonzero(staging.on_host(mask))

@@ -142,6 +142,21 @@ def _are_exact(state: Floats, results: Floats, lanes: int, is_narrow: bool) -> b
 
 
 @helper
+def split(state: Floats, results: Floats, lanes: int, trusts_specials: bool) -> int:
+    """As `settle` to float64, but only for lanes that have lost nothing. Their low parts keep the rest."""
+    unsettled = 0
+    for lane in range(lanes):
+        high, low = two_sum(state[lane], state[LOW + lane])
+        is_exact = (state[BOUND + lane] == 0) & (abs(high) + abs(low) < math.inf)
+        is_special = trusts_specials & (not abs(state[lane]) < math.inf)
+        results[lane] = state[lane] if is_special else high
+        state[LOW + lane] = low if is_exact else 0.0
+        state[BOUND + lane] = 0.0 if is_exact | is_special else 1.0
+        unsettled += not (is_exact | is_special)
+    return unsettled
+
+
+@helper
 def settle(
     state: Floats, results: Floats, lanes: int, rounding: Rounding, cannot_have_overflowed: bool
 ) -> int:

@@ -34,7 +34,10 @@ from roundonce._backends.triton.kernels.memory import (
     Struct,
     Tensor,
     bits_type,
+    load,
     load_word,
+    number_in,
+    offset_of,
     store,
 )
 
@@ -119,6 +122,32 @@ def _take_pieces(
 
 
 @triton.jit
+def _take_away_parts(
+    job: Struct,
+    found: Struct,
+    row: Tensor,
+    is_live: Tensor,
+    column: Tensor,
+    place: Tensor,
+    GOAL: tl.constexpr,
+) -> Tensor:
+    PART: tl.constexpr = job.out.dtype
+    first, parts = (
+        offset_of(row, job.out.rows) + is_live.to(row.dtype) * 0,
+        number_in(job.taken.count, row.dtype),
+    )
+    k = parts * 0
+    while k < parts:
+        offset = first + k * number_in(job.taken.step, row.dtype)
+        is_negative, magnitude, exponent, flags = decode(
+            load(job.taken.first, offset, is_live, column, job.width), PART
+        )
+        found = _take(found, (is_negative == 0, magnitude, exponent, flags), place, bits_in(PART), GOAL)
+        k += 1
+    return found
+
+
+@triton.jit
 def _sweep(
     job: Struct, tile: Struct, place: Tensor, MODE: tl.constexpr, TERMS: tl.constexpr, GOAL: tl.constexpr
 ) -> Tensor:
@@ -132,6 +161,8 @@ def _sweep(
         BASE: tl.constexpr = job.base.dtype
         old = load_base(job, row, count, column, TERMS)
         found = _take(found, decode(old, BASE), place, bits_in(BASE), GOAL)
+    if len(job.taken) > 0:
+        found = _take_away_parts(job, found, row, (term == 0) & (count > 0), column, place, GOAL)
     SOURCE: tl.constexpr = job.source.dtype
     done = longest * 0
     while done < longest:

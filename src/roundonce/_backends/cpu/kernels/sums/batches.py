@@ -45,6 +45,7 @@ class Batch(Scratch):
     rows: int
     is_binned: int
     has_overflowed: int
+    last_part: int
     settled: Annotated[Ints, TIER_COUNTS]  # by each tier
     numbers: Annotated[Ints, BLOCK]  # of the rows, in the result
     bounds: Annotated[Ints, BLOCK + 1]  # each row's first term, and the end of the last

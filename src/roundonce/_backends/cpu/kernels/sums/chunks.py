@@ -1,6 +1,6 @@
 """Reduce and scatter: cutting a job's terms into chunks for threads, and each chunk into batches."""
 
-from roundonce._backends.cpu.compiler.intrinsics import atomic_add, floats
+from roundonce._backends.cpu.compiler.intrinsics import atomic_add, atomic_max, floats
 from roundonce._backends.cpu.compiler.lowering import helper
 from roundonce._backends.cpu.compiler.structs import Floats
 from roundonce._backends.cpu.jobs import BLOCK, LANES, PIECE_PARTS, SUM_CHUNKS, TIER_COUNTS, SumJob
@@ -123,12 +123,15 @@ def sum_rows(job: SumJob, phase: int, task: int, batch: Batch) -> None:
     batch.width = width_of(job.grid, task)
     for tier in range(TIER_COUNTS):
         batch.settled[tier] = 0
+    batch.last_part = 0
     chunk = chunk_of(job.grid, task)
     start, stop = _chunk_start(job, batch, chunk), _chunk_start(job, batch, chunk + 1)
     if phase == SUM_CHUNKS:
         _sum_chunk(job, task, batch, start, stop)
     else:
         _join_pieces(job, task, batch, start, stop)
+    if batch.last_part:
+        atomic_max(job.last_part, batch.last_part)
     for tier in range(TIER_COUNTS):
         if batch.settled[tier]:
             atomic_add(job.tier_counts + 8 * tier, batch.settled[tier])

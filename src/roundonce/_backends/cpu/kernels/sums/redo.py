@@ -15,6 +15,7 @@ from roundonce._backends.cpu.kernels.sums.batches import (
     list_terms,
     load_values,
 )
+from roundonce._backends.cpu.kernels.sums.parts import write_remainder
 from roundonce._backends.cpu.kernels.sums.plain_sum import AHEAD
 
 
@@ -78,11 +79,10 @@ def _redo(job: SumJob, batch: Batch, row: int, column: int, lanes: int) -> None:
     for lane in range(lanes):
         result = batch.not_finite[lane]
         if result == 0:
-            result = superaccumulator.result(
-                batch.superaccumulators + lane * limb_count,
-                divisor_of(job, batch, row, column + lane),
-                job.rounding,
-            )
+            limbs = batch.superaccumulators + lane * limb_count
+            result = superaccumulator.result(limbs, divisor_of(job, batch, row, column + lane), job.rounding)
+            if job.part_step:
+                write_remainder(job, batch, row, column + lane, limbs, result)
         batch.sums[row * batch.width + column + lane] = result
 
 

@@ -18,6 +18,7 @@ from roundonce._backends.cpu.kernels.sums.batches import (
     list_base,
     list_terms,
 )
+from roundonce._backends.cpu.kernels.sums.parts import write_low_parts
 from roundonce._backends.cpu.kernels.sums.redo import redo_unsettled
 
 # An exact sum over a smaller divisor can be rounded to float64 and again to 24 bits or fewer with no harm.
@@ -206,7 +207,13 @@ def _settle(job: SumJob, batch: Batch) -> int:
         _list_divisors(job, batch)
         double_double.divide(batch.totals, batch.values + SECOND_STRIP, lanes)
     is_in_range = job.watches_overflow != 0 and not (batch.has_overflowed | fpu.has_overflowed())
-    unsettled: int = double_double.settle(batch.totals, batch.sums, lanes, job.rounding, is_in_range)
+    unsettled: int = 0
+    if job.part_step:
+        trusts_specials = is_in_range | (job.rounding.trusts_specials != 0)
+        unsettled = double_double.split(batch.totals, batch.sums, lanes, trusts_specials)
+        write_low_parts(job, batch)
+    else:
+        unsettled = double_double.settle(batch.totals, batch.sums, lanes, job.rounding, is_in_range)
     return unsettled
 
 
@@ -223,7 +230,7 @@ def finish(job: SumJob, batch: Batch, may_give_up: bool) -> None:
         unsettled = _settle(job, batch)
         method = BINNED if repays_bins(job, batch, batch.width) else DOUBLE_DOUBLE
         had_loose_bound = (job.factor.accumulate_kernel | job.magnitude_kernel) != 0
-        if unsettled * _FEW_LANES > lanes and (method == BINNED or had_loose_bound):
+        if unsettled * _FEW_LANES > lanes and (method == BINNED or had_loose_bound) and not job.part_step:
             if may_give_up:
                 report(job, "gave_up", 1)
                 return

@@ -1,0 +1,63 @@
+"""A sum in two halves, between which its parts may be kept, sent and joined with other sums' parts.
+
+No framework sees these, so they are not among `OPERATIONS`, and have no derivatives.
+"""
+
+from roundonce._core import capture
+from roundonce._core.dtypes import FLOAT64
+from roundonce._core.plans import Convert, Expand, Reduce
+from roundonce._core.shape_dtype import ShapeDtype, type_name
+from roundonce._core.views import View
+from roundonce._ops.axes import kept_axes, reduced_shape
+from roundonce._ops.call import Call
+from roundonce._ops.checks import check_broadcasts, check_float_result, check_narrow
+from roundonce._ops.kinds import Axes, Count, Data, Floats, Type, Weights
+from roundonce._ops.operation import Operation
+
+
+class Unrounded(Operation):
+    """The sums of `x`, or of `x * factor`, as float64 parts along a new first axis. See `Expand`."""
+
+    x: Data
+    factor: Weights
+    axis: Axes
+
+    counts_as = "sum"
+
+    def check(self, dtype: str) -> None:
+        if self.factor is not None:
+            check_broadcasts(self.factor, "factor", self.x.shape, "that of x")
+            check_float_result("an unrounded sum of products", dtype)
+            for name, array in self.named_arrays():
+                check_narrow(type_name(array), name)
+
+    def results(self, rows: int = 0) -> tuple[ShapeDtype, ...]:
+        return (ShapeDtype((rows, *reduced_shape(self.x.shape, self.axis, False)), FLOAT64.name),)
+
+    def compute(self, call: Call, dtype: str) -> tuple[View, ...]:
+        capture.spoil()  # the number of parts depends on the data
+        kept = kept_axes(self.x.shape, self.axis)
+        factor = self.factor and self.factor.broadcast_to(self.x.shape).move_to_front(kept)
+        parts = call.backend.expand(Expand(self.x.move_to_front(kept), len(kept), factor))
+        result = call.empty(parts.shape, FLOAT64)
+        call.backend.convert(Convert(result, parts))
+        return (result,)
+
+
+class Rounded(Operation):
+    """The sum of `parts` over their first axis, each times its scale, over `divisor`, and rounded once."""
+
+    parts: Floats
+    scales: Weights  # a vector
+    divisor: Count
+    dtype: Type
+
+    counts_as = "sum"
+
+    def result(self) -> ShapeDtype:
+        return ShapeDtype(self.parts.shape[1:], self.dtype)
+
+    def plan(self, call: Call, result: View) -> None:
+        source = call.apart_from_out(self.parts).move_to_front(range(1, self.parts.ndim))
+        factor = self.scales and call.apart_from_out(self.scales).broadcast_to(source.shape)
+        call.backend.reduce(Reduce(result, source, self.divisor, factor))
