@@ -126,6 +126,8 @@ ARITHMETIC = {
 
 FUNCTIONS = {
     **each(torch, [*SIGNED, "reciprocal", "abs", "sgn", "square"], lambda f, d: f(d())),
+    "signbit": lambda d: d().signbit(),
+    "copysign": lambda d: d().copysign(d()),
     **each(torch, ["exp2", "tan", "sinh", "cosh"], lambda f, d: f(d())),
     **each(torch, [*POSITIVE, "log2", "log10"], lambda f, d: f(d.positive())),
     **each(torch, ["logit", "erfinv"], lambda f, d: f(d.probabilities())),
@@ -249,6 +251,9 @@ SPATIAL = {
     "adaptive_avg_pool2d:uneven": lambda d: F.adaptive_avg_pool2d(d(2, 3, 7, 10), (3, 14)),
     "avg_pool3d": lambda d: F.avg_pool3d(d(2, 4, 5, 6), 3, 2, 1),
     "adaptive_avg_pool3d": lambda d: F.adaptive_avg_pool3d(d(2, 4, 5, 7), 3),
+    "max_pool1d": lambda d: F.max_pool1d(d(2, 3, 19), 3, 1, 1),
+    "lstm_cell": lambda d: torch.lstm_cell(d(3, 5), [d(3, 4), d(3, 4)], d(16, 5), d(16, 4), d(16), d(16)),
+    "gru_cell": lambda d: torch.gru_cell(d(3, 5), d(3, 4), d(12, 5), d(12, 4), d(12), d(12)),
     "max_pool2d": lambda d: F.max_pool2d(d(2, 3, 8, 9), 3, 1, 1),
     "max_pool3d": lambda d: F.max_pool3d(d(2, 4, 5, 6), 3, 1, 1),
     "adaptive_max_pool2d": lambda d: F.adaptive_max_pool2d(d(2, 3, 8, 9), 5),

@@ -1,7 +1,8 @@
 """PyTorch's operators that give the same bits everywhere, each for a reason in its meaning or its source.
 
 A name covers every overload, in place too, unless it names one. Views need no entry. Nor do composite
-operators and factories, since we see the calls that they make.
+operators and factories, since we see the calls that they make. What none of them settles by itself is in
+`guards.py`.
 """
 
 
@@ -9,7 +10,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# They move, repeat or select elements. A cast rounds to nearest, as IEEE 754 prescribes.
+# They move, repeat or select elements.
 _MOVES = _names("""
     _chunk_cat _conj_physical _copy_from _copy_from_and_resize _lazy_clone _local_scalar_dense
     _pack_padded_sequence _pin_memory _reshape_copy _resize_output _stack _to_copy _unsafe_index
@@ -25,23 +26,23 @@ _MOVES = _names("""
     unsqueeze_copy view_copy where
 """)
 # They write one value, so it does not matter which of two writes comes last.
-_FILLS = _names("""
+FILLS = _names("""
     _efficientzerotensor _new_zeros_with_same_feature_meta empty empty_like eye fill full full_like index_fill
     masked_fill nan_to_num new_empty new_empty_strided new_full new_ones new_zeros ones ones_like
     scalar_tensor scatter.value scatter.value_out scatter_.value tril_indices triu_indices zero zeros
     zeros_like
 """)
 # Their results are exact. The documentation promises the first of equal extremes, as the pooling loops take.
-_EXACT = _names("""
+EXACT = _names("""
     __ilshift__ __irshift__ __lshift__ __rshift__ _is_all_true _is_any_true adaptive_max_pool2d
     adaptive_max_pool3d all any argmax argmin bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor bucketize ceil copysign count_nonzero eq equal floor frac gcd ge gt
+    bitwise_right_shift bitwise_xor bucketize ceil count_nonzero eq equal floor frac gcd ge gt
     heaviside isin isinf isnan isneginf isposinf lcm le logical_and logical_not logical_or logical_xor lt
-    max_pool2d_with_indices max_pool3d_with_indices ne neg nextafter nonzero nonzero_static round.default
-    round.out round_.default searchsorted sign signbit trunc unique_consecutive
+    ne neg nextafter nonzero nonzero_static round.default
+    round.out round_.default searchsorted sign trunc unique_consecutive
 """)
 # They compute no value.
-_BOOKKEEPING = _names("""
+BOOKKEEPING = _names("""
     _assert_async _assert_scalar _assert_tensor_metadata _coalesced _dimI _dimV _has_same_storage_numel
     _linalg_check_errors _nnz _print _sparse_coo_tensor_with_dims_and_tensors _to_sparse copy_sparse_to_sparse
     dense_dim is_coalesced is_pinned is_same_size is_set_to record_stream resize_as_sparse sparse_dim
@@ -55,7 +56,7 @@ _SPELLED_OUT = _names("""
     normal.out normal_functional rad2deg rand rand_like randint randint_like randn randn_like softmax
 """)
 
-ALLOWED = _MOVES | _FILLS | _EXACT | _BOOKKEEPING | _ONE_PRODUCT | _SPELLED_OUT
+ALLOWED = _MOVES | FILLS | EXACT | BOOKKEEPING | _ONE_PRODUCT | _SPELLED_OUT
 
 # Integer arithmetic wraps, so it has no order. These give integers when all their tensors hold integers.
 ON_INTEGERS = _names("""

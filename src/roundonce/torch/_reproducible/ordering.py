@@ -1,6 +1,6 @@
 """Operators whose answer could depend on an order: ties, the sign of a zero, and writes to one place.
 
-Ties take the lowest index, NaN is the largest value, and a zero that is a maximum or a minimum is +0.
+Ties take the lowest index, NaN is positive and the largest value, and a maximum or minimum of zero is +0.
 """
 
 import math
@@ -32,6 +32,16 @@ def with_plus_zeros(proceed: Function, /, *args: Any, **keywords: Any) -> Any:
         if each.dtype in FLOATS and each.layout is torch.strided:
             each.data.add_(0.0)  # whose version is not the result's
     return results
+
+
+def _reading_sign(proceed: Function, /, *args: Any, **keywords: Any) -> Any:
+    """The last argument gives a sign. That of a computed NaN is the processor's choice."""
+    *others, signs = args
+    if not isinstance(signs, Tensor):
+        signs = 1.0 if signs != signs else signs
+    elif signs.dtype in FLOATS and signs.layout is torch.strided:
+        signs = signs.masked_fill(signs.isnan(), 1)
+    return proceed(*others, signs, **keywords)
 
 
 def _comparable(x: Tensor) -> Tensor:
@@ -168,4 +178,7 @@ FAMILIES: dict[str, Function] = {
     "threshold": _threshold,
     "threshold_backward": _threshold_backward,
 }
-STAND_INS: dict[str, StandIn] = dict.fromkeys(EXTREMES, with_plus_zeros)
+STAND_INS: dict[str, StandIn] = {
+    **dict.fromkeys(EXTREMES, with_plus_zeros),
+    **dict.fromkeys(["signbit", "copysign"], _reading_sign),
+}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import roundonce as ro
+from roundonce.torch._reproducible import casts
 from roundonce.torch._reproducible.operands import FLOATS, INTEGERS
 from roundonce.torch._reproducible.refusing import UncoveredError
 from roundonce.torch._reproducible.routing import Function
@@ -18,7 +18,7 @@ def _counting(count: int) -> Tensor:
 def _rounded(values: Tensor, like: Tensor) -> Any:
     if like.dtype not in FLOATS and like.dtype not in INTEGERS:
         raise UncoveredError("it is covered in real types of 16 bits or more")
-    return ro.cast(values, like.dtype) if like.dtype in FLOATS else values.to(like.dtype)
+    return casts.converted(values, like.dtype)
 
 
 def _arange(start: float, end: float, step: float = 1, *, like: Tensor) -> Any:
@@ -30,8 +30,11 @@ def _arange(start: float, end: float, step: float = 1, *, like: Tensor) -> Any:
 
 def _linspace(start: Any, end: Any, count: int, *, like: Tensor) -> Any:
     """Each half is counted from its own end, so both ends are exact."""
-    if count < 2 or any(getattr(each, "ndim", 0) for each in (start, end)):
-        return None  # a fill, or an error
+    if count < 1 or any(getattr(each, "ndim", 0) for each in (start, end)):
+        return None  # nothing, or an error
+    if count == 1:
+        start = start.item() if isinstance(start, Tensor) else start
+        return like.new_full((1,), casts.settled(start, like.dtype))
     as_end = int if like.dtype in INTEGERS else float
     start, end, places = as_end(start), as_end(end), _counting(count)
     step = (end - start) / (count - 1)

@@ -16,6 +16,7 @@ from torch import Tensor
 from roundonce._arrays.torch_private import tree_map_only
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import REPRODUCIBLE, StandIn, seen_by
+from roundonce.torch._reproducible.casts import converted, is_open
 from roundonce.torch._reproducible.refusing import UncoveredError, refuse, tensors_in
 
 Function = Callable[..., Any]
@@ -45,7 +46,8 @@ def _deliver(result: Tensor, out: Tensor, is_in_place: bool) -> Tensor:
     if result is not out:
         if not torch.can_cast(result.dtype, out.dtype) or (is_in_place and result.shape != out.shape):
             raise UncoveredError("the result does not fit the tensor that it is to be written to")
-        (out if result.shape == out.shape else out.resize_(result.shape)).copy_(result)
+        cast = converted(result, out.dtype) if is_open(result.dtype, out.dtype) else result
+        (out if result.shape == out.shape else out.resize_(result.shape)).copy_(cast)
     return out
 
 

@@ -1,0 +1,53 @@
+"""Recurrent cells, in the steps that PyTorch takes on the CPU. On a GPU it would call a fused kernel."""
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from roundonce.torch._reproducible.refusing import UncoveredError
+from roundonce.torch._reproducible.routing import Function, composed, without_autocast
+
+
+def _check(gates: int, x: Tensor, states: list[Tensor], w_ih: Tensor, w_hh: Tensor) -> None:
+    if not x.ndim == w_ih.ndim == w_hh.ndim == 2 or x.shape[1] != w_ih.shape[1]:
+        raise UncoveredError("the weights do not fit the input")
+    width = w_hh.shape[1]
+    if any(each.shape != (len(x), width) for each in states) or not len(w_ih) == len(w_hh) == gates * width:
+        raise UncoveredError("the weights do not fit the hidden state")
+
+
+def _lstm(
+    x: Tensor,
+    states: list[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    _check(4, x, states, w_ih, w_hh)
+    hidden, memory = states
+    gates = linear(hidden, w_hh, b_hh) + linear(x, w_ih, b_ih)
+    admit, keep, news, emit = gates.chunk(4, 1)
+    admit, keep, news, emit = admit.sigmoid(), keep.sigmoid(), news.tanh(), emit.sigmoid()
+    memory = keep * memory + admit * news
+    return emit * memory.tanh(), memory
+
+
+def _gru(
+    x: Tensor,
+    hidden: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor:
+    _check(3, x, [hidden], w_ih, w_hh)
+    given, held = linear(x, w_ih, b_ih).chunk(3, 1), linear(hidden, w_hh, b_hh).chunk(3, 1)
+    reset, keep = (held[0] + given[0]).sigmoid(), (held[1] + given[1]).sigmoid()
+    news = (given[2] + held[2] * reset).tanh()
+    return (hidden - news) * keep + news
+
+
+COMPOSITES: dict[str, Function] = {
+    "lstm_cell": composed(without_autocast(_lstm)),
+    "gru_cell": composed(without_autocast(_gru)),
+}

@@ -1,0 +1,65 @@
+"""Where PyTorch's own steps are not IEEE 754's: on a thread that flushes subnormals, or an unknown device."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundonce._dispatch.catalogue import default_for
+from roundonce.torch._dispatcher import StandIn
+from roundonce.torch._reproducible.refusing import refuse
+
+_SMALLEST_NORMAL = sys.float_info.min
+_GRAIN = 32768  # elements, which PyTorch gives to one thread
+
+
+class _ThreadState(threading.local):
+    sound_workers = 1  # how many of its pool are known to keep subnormals
+
+
+_thread = _ThreadState()
+
+
+def _do_workers_flush() -> bool:
+    """A worker keeps the mode that its parent had as it started, whatever the parent is told later."""
+    if (count := torch.get_num_threads()) > _thread.sound_workers:
+        smallest = torch.ones(count * _GRAIN, dtype=torch.int32, device="cpu").view(torch.float32)
+        if not (smallest + smallest).view(torch.int32).all():
+            return True
+        _thread.sound_workers = count
+    return False
+
+
+def _complaint(tensors: list[Tensor]) -> str | None:
+    if not _SMALLEST_NORMAL / 2:  # Python's floats are in this thread's mode too
+        return "this thread flushes subnormals to zero: call torch.set_flush_denormal(False)"
+    for each in tensors:
+        if each.is_cpu:
+            # Small tensors must not start the pool, in which a forked child would hang.
+            if each.numel() > _GRAIN // 16 and _do_workers_flush():
+                return "PyTorch's threads flush subnormals: start again without set_flush_denormal(True)"
+        elif not (each.is_cuda or each.is_meta or default_for(each.device.type, "PyTorch")):
+            return f"roundonce has no back end for {each.device.type} devices: move it to the CPU"
+    return None
+
+
+def on_known_machines(name: str, stand_in: StandIn) -> StandIn:
+    is_copy = name == "aten::copy_"
+
+    def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        tensors = []
+        for each in (*args, *keywords.values()):
+            if isinstance(each, Tensor):
+                tensors.append(each)
+            elif type(each) is list:
+                tensors += [part for part in each if isinstance(part, Tensor)]
+        # Bytes may move anywhere.
+        is_move = is_copy and len(tensors) == 2 and tensors[0].dtype is tensors[1].dtype
+        if not is_move and (complaint := _complaint(tensors)):
+            refuse(name, tensors, complaint)
+        return stand_in(proceed, *args, **keywords)
+
+    return checking

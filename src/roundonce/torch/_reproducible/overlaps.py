@@ -1,0 +1,84 @@
+"""Writes that meet their sources in memory, whose outcome PyTorch leaves to the order of its loops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from roundonce._core.dtypes import UINT8
+from roundonce._core.views import View
+from roundonce.torch import _operators
+from roundonce.torch._dispatcher import StandIn
+from roundonce.torch._reproducible.refusing import refuse
+
+_STRIDED = torch.strided
+_Span = tuple[int, int]
+
+
+def _is_dense(x: object) -> TypeGuard[Tensor]:
+    try:
+        return isinstance(x, Tensor) and x.layout is _STRIDED and not x.is_nested and x.data_ptr() >= 0
+    except RuntimeError:  # a lazy device's tensor has no storage
+        return False
+
+
+def _span(x: Tensor) -> _Span:
+    start = x.data_ptr()
+    if x.is_contiguous():
+        return start, start + x.nbytes
+    reach = 1 + sum([(extent - 1) * step for extent, step in zip(x.shape, x.stride(), strict=True)])
+    return start, start + reach * x.element_size()
+
+
+def _room(out: Tensor) -> _Span:
+    """A kernel may resize its `out`, which then grows into the rest of the storage."""
+    storage = out.untyped_storage()
+    return (
+        storage.data_ptr() + out.storage_offset() * out.element_size(),
+        storage.data_ptr() + storage.nbytes(),
+    )
+
+
+def _overlaps_itself(x: Tensor) -> bool:
+    return (
+        not x.is_contiguous() and View(x.data_ptr(), tuple(x.shape), x.stride(), UINT8, x).overlaps_itself()
+    )
+
+
+def _is_same(x: Tensor, y: Tensor) -> bool:
+    return (x.data_ptr(), x.dtype, x.shape, x.stride()) == (y.data_ptr(), y.dtype, y.shape, y.stride())
+
+
+def _apart(out: Tensor, span: _Span, is_elementwise: bool, source: Any) -> Any:
+    if type(source) is list:
+        return [_apart(out, span, is_elementwise, each) for each in source]
+    if not _is_dense(source) or source.data_ptr() >= span[1] or _span(source)[1] <= span[0]:
+        return source
+    return source if is_elementwise and _is_same(source, out) else source.clone()
+
+
+def reading_first(name: str, stand_in: StandIn, writes_one_value: bool) -> StandIn:
+    """Copy each source that the call could overwrite."""
+    written = _operators.written(name)
+    if not written:
+        return stand_in
+    places, keys = zip(*written, strict=True)
+    is_elementwise = torch.Tag.pointwise in _operators.operator(name).tags or name == "aten::copy_"
+
+    def reading(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        for place, key in written:
+            out = args[place] if place < len(args) else keywords.get(key)
+            if not _is_dense(out) or out.is_meta:
+                continue
+            # An elementwise kernel notices an expanded tensor by itself.
+            if not writes_one_value and _overlaps_itself(out) and not (is_elementwise and 0 in out.stride()):
+                refuse(name, [out], f"several elements of {key} share memory: write to a clone of it")
+            span = _span(out) if place < len(args) else _room(out)
+            apart = functools.partial(_apart, out, span, is_elementwise)
+            args = tuple([each if at in places else apart(each) for at, each in enumerate(args)])
+            keywords = {at: each if at in keys else apart(each) for at, each in keywords.items()}
+        return stand_in(proceed, *args, **keywords)
+
+    return reading
