@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from roundonce._backends.functions import correctly_rounded
+from roundonce._backends.functions import correctly_rounded, overflowing, rounded
 from roundonce._backends.functions.writer import Writer
-from roundonce._core.dtypes import BOOL
-from roundonce._core.formulas import FUNCTIONS, REDUCTIONS, Formula, Value
+from roundonce._core.dtypes import BOOL, FLOAT64
+from roundonce._core.formulas import FUNCTIONS, REDUCTIONS, Formula, Step, Value
 
 
 class Stage(NamedTuple):
@@ -32,14 +32,15 @@ def stages_of(formula: Formula, looked_up: int | None = None) -> list[Stage]:
     kept, stages = set(formula.outputs), []
     for level in range(max(levels), -1, -1):
         writes = sorted(each for each in kept - given if levels[each] == level)
-        pending, reads = list(writes), []
+        pending, met, reads = list(writes), set(writes), []
         for place in pending:
             # Flags and what follows from constants are cheaper to compute again.
             is_cheap = steps[place].dtype is BOOL or not steps[place].operands
             if place in given or (levels[place] < level and not is_cheap):
                 reads.append(place)
             else:
-                pending += sorted({*steps[place].operands}.difference(pending))
+                pending += sorted({*steps[place].operands} - met)
+                met.update(steps[place].operands)
         kept.update(reads)
         reductions = sorted(i for i in kept if levels[i] == level and steps[i].operation in REDUCTIONS)
         kept.update(steps[each].operands[0] for each in reductions)
@@ -48,19 +49,27 @@ def stages_of(formula: Formula, looked_up: int | None = None) -> list[Stage]:
     return stages[::-1]
 
 
+def _written(step: Step, values: dict[int, Value], writer: Writer) -> Value:
+    operands = [values[each] for each in step.operands]
+    if step.operation in FUNCTIONS:
+        return overflowing(correctly_rounded(writer, step.operation, operands, step.detail), step.detail)
+    if step.operation == "round":
+        return overflowing(rounded(operands[0].to(FLOAT64), step.detail), step.detail)
+    if step.operation == "tabulable":
+        return operands[0]
+    return writer.apply(step.operation, operands, step.dtype, step.detail)
+
+
 def write_stage(formula: Formula, stage: Stage, writer: Writer, read: Callable[[int], Value]) -> list[Value]:
     """Write a stage's arithmetic, and return the values that it keeps."""
-
-    @functools.cache
-    def value(place: int) -> Value:
-        if place in stage.reads:
-            return read(place)
-        step = formula.steps[place]
-        operands = list(map(value, step.operands))
-        if step.operation in FUNCTIONS:
-            return correctly_rounded(writer, step.operation, operands, step.detail)
-        if step.operation == "tabulable":
-            return operands[0]
-        return writer.apply(step.operation, operands, step.dtype, step.detail)
-
-    return list(map(value, stage.writes))
+    values: dict[int, Value] = {}
+    pending = stage.writes[::-1]  # depth first, which keeps few values alive, and with no recursion
+    while pending:
+        place, step = pending[-1], formula.steps[pending[-1]]
+        missing = [] if place in stage.reads else [each for each in step.operands if each not in values]
+        if missing:
+            pending += missing[::-1]
+        elif pending.pop() not in values:
+            is_read = place in stage.reads
+            values[place] = read(place) if is_read else _written(step, values, writer)
+    return [values[each] for each in stage.writes]

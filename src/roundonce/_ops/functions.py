@@ -1,12 +1,11 @@
 """The correctly rounded functions of one argument, and their gradients."""
 
-import math
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any, Protocol
 
 from roundonce._core.dtypes import DType
-from roundonce._core.formulas import Value, exp, function, rsqrt, sigmoid, tabulable
+from roundonce._core.formulas import DIVISORS, SLOPES, Value, function, tabulable
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype
 from roundonce._core.views import View
 from roundonce._ops.batching import Batch
@@ -17,25 +16,8 @@ from roundonce._ops.kinds import Floats, Text, Type
 from roundonce._ops.operation import Framework, Gradients, Operation
 
 
-def _bell(x: Value) -> Value:
-    """Return the slope of the sigmoid, from the tail in which nothing cancels."""
-    tail = sigmoid(-abs(x))
-    return tail * (1 - tail)
-
-
-_GRADIENTS: dict[str, Callable[[Value, Value], Value]] = {
-    "exp": lambda x, grad: grad * tabulable(exp(x)),
-    "expm1": lambda x, grad: grad * tabulable(exp(x)),
-    "log": lambda x, grad: grad / x,
-    "log1p": lambda x, grad: grad / (1 + x),
-    "sqrt": lambda x, grad: grad / (2 * function("sqrt", x)),
-    "rsqrt": lambda x, grad: grad * tabulable(-0.5 * rsqrt(x) / x),
-    "tanh": lambda x, grad: grad * tabulable(4 * _bell(2 * x)),
-    "sigmoid": lambda x, grad: grad * tabulable(_bell(x)),
-    "erf": lambda x, grad: grad * tabulable(2 / math.sqrt(math.pi) * exp(-(x * x))),
-    "sin": lambda x, grad: grad * tabulable(function("cos", x)),
-    "cos": lambda x, grad: grad * tabulable(-function("sin", x)),
-}
+def _gradient(x: Value, grad: Value, name: str) -> Value:
+    return grad * tabulable(SLOPES[name](x)) if name in SLOPES else grad / DIVISORS[name](x)
 
 
 def _value(x: Value, name: str, dtype: DType) -> Value:
@@ -85,7 +67,7 @@ class FunctionGrad(Elementwise, counts_as="exp"):
         return self.operator
 
     def plan(self, call: Call, result: View) -> None:
-        evaluate(call, _GRADIENTS[self.operator], [result], result.shape, self.x, self.grad)
+        evaluate(call, _gradient, [result], result.shape, self.x, self.grad, name=self.operator)
 
 
 class Definition(Protocol):

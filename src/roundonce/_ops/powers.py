@@ -5,7 +5,7 @@ from typing import Any
 
 from roundonce._core.arguments import as_number, is_number
 from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
-from roundonce._core.formulas import Value, function, log, tabulable, where
+from roundonce._core.formulas import Value, by_base, by_exponent, function, tabulable
 from roundonce._core.shape_dtype import Array, ShapeDtype
 from roundonce._core.views import View
 from roundonce._ops.batching import Batch, at_rank
@@ -37,13 +37,7 @@ def _cube(x: Value) -> Value:
 
 
 def _gradients(x: Value, exponent: Value, grad: Value) -> tuple[Value, Value]:
-    def power(y: Value) -> Value:
-        return function("pow", x.to(FLOAT64), y.to(FLOAT64))
-
-    return (
-        where(exponent.equals(0), 0, grad * (exponent * power(exponent - 1))),
-        where(x.equals(0) & ~(exponent < 0), 0, grad * (power(exponent) * log(x))),
-    )
+    return by_base(grad, x, exponent), by_exponent(grad, x, exponent)
 
 
 def _square_gradient(x: Value, grad: Value) -> Value:

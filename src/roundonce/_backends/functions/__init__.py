@@ -3,6 +3,7 @@
 A float64 estimate decides nearly every result. The rest are computed again in triples of float64.
 """
 
+import math
 from collections.abc import Sequence
 
 from roundonce._backends.functions import estimates, precise
@@ -12,8 +13,8 @@ from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
 from roundonce._core.formulas import Value, where
 
 
-def _rounded(x: Value, dtype: DType) -> Value:
-    """Round a float64 to a type's precision, and return it as a float32. Storing it deals with overflow."""
+def rounded(x: Value, dtype: DType) -> Value:
+    """Round a float64 to a type's precision, as if its exponent had no upper limit. Return a float32."""
     if dtype is FLOAT32:
         return x.to(FLOAT32)
     size = where(abs(x) > 2.0**200, 2.0**200, abs(x))
@@ -24,15 +25,20 @@ def _rounded(x: Value, dtype: DType) -> Value:
     return where(x.equals(0), x, where(x < 0, -size, size)).to(FLOAT32)
 
 
+def overflowing(x: Value, dtype: DType) -> Value:
+    """Make infinite a float32 that is past a narrower type's range."""
+    return x if dtype is FLOAT32 else where(abs(x) > dtype.largest, x * math.inf, x)
+
+
 def settled(name: str, operands: Sequence[Value], dtype: DType) -> Value:
     """Round the precise value of a function of float64 operands."""
     high, low, *_ = tidied(precise.BY_NAME[name](*operands))
     # If `high` is a midpoint, `low` takes it to one side. If not, a step of two units crosses none.
     step = where(low.equals(0), 0, where(low < 0, -abs(high), abs(high)) * 2.0**-52)
-    before, after = _rounded(high - step, dtype), _rounded(high + step, dtype)
+    before, after = rounded(high - step, dtype), rounded(high + step, dtype)
     is_midpoint = (before.to(FLOAT64) + after.to(FLOAT64)).equals(2 * high)
     is_at_overflow = abs(high).equals(2.0**128 - 2.0 ** (127 - dtype.precision))
-    return where(is_midpoint | is_at_overflow, after, _rounded(high, dtype))
+    return where(is_midpoint | is_at_overflow, after, rounded(high, dtype))
 
 
 def correctly_rounded(writer: Writer, name: str, operands: Sequence[Value], dtype: DType) -> Value:
@@ -41,11 +47,9 @@ def correctly_rounded(writer: Writer, name: str, operands: Sequence[Value], dtyp
     wide = [each.to(FLOAT64) for each in operands]
     # No float32's root, or its reciprocal, is so near a midpoint that float64's roundings matter.
     if name == "sqrt":
-        return _rounded(wide[0].apply("square_root"), dtype)
+        return rounded(wide[0].apply("square_root"), dtype)
     estimate = estimates.BY_NAME[name](*wide)
-    low, high = (_rounded(estimate * (1 + side * estimates.ERROR), dtype) for side in (-1, 1))
+    low, high = (rounded(estimate * (1 + side * estimates.ERROR), dtype) for side in (-1, 1))
     if name == "rsqrt":
-        return writer.if_any(
-            ~low.equals(high), low, lambda: _rounded(1 / wide[0].apply("square_root"), dtype)
-        )
+        return writer.if_any(~low.equals(high), low, lambda: rounded(1 / wide[0].apply("square_root"), dtype))
     return writer.rarely(abs(low) < abs(high), low, name, wide, dtype)

@@ -15,14 +15,12 @@ _ARITHMETIC = {
     "multiply": operator.mul,
     "divide": operator.truediv,
 }
-_ON_BITS = {"add": operator.add, "multiply": operator.mul, "xor": operator.xor, "shift": operator.rshift}
-_LOGIC: dict[str, Callable[..., object]] = {
-    "less": operator.lt,
-    "equal": operator.eq,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.not_,
+_ON_BITS: dict[str, Callable[..., int]] = {
+    **_ARITHMETIC,
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.not_},
+    "shift": operator.rshift,
 }
+_COMPARISONS = {"less": operator.lt, "equal": operator.eq}
 
 
 def _sign(bits: int, dtype: DType) -> float:
@@ -61,8 +59,10 @@ def _applied(step: Step, bits: Sequence[int], source: DType) -> int:
         return arithmetic.encode(_ON_BITS[operation](*bits), dtype)
     if operation in _ARITHMETIC:
         return _calculated(operation, bits, dtype)
-    if operation in _LOGIC:
-        return 1 if _LOGIC[operation](*[arithmetic.decode(each, source) for each in bits]) else 0
+    if operation in _COMPARISONS:
+        return 1 if _COMPARISONS[operation](*[arithmetic.decode(each, source) for each in bits]) else 0
+    if operation == "round":
+        return arithmetic.convert(arithmetic.convert(bits[0], dtype, step.detail), step.detail, dtype)
     if operation in FUNCTIONS:
         rounded = functions.rounded(operation, [_as_float(each, source) for each in bits], step.detail)
         return arithmetic.convert(rounded, step.detail, FLOAT32)

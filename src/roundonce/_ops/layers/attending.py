@@ -40,9 +40,9 @@ class _Scores:
         )
 
     def softmax(self, peak: Value | None = None, total: Value | None = None) -> tuple[Value, Value, Value]:
-        peak = peak or row_max(self._scores)
+        peak = row_max(self._scores) if peak is None else peak
         weights = exp(self._scores - peak)
-        total = total or row_sum(weights)
+        total = row_sum(weights) if total is None else total
         return self.if_seen(weights / total), peak, total
 
 
@@ -75,7 +75,7 @@ def _slopes(
     scores = _Scores(dots, scale, allowed, bias, last)
     p, peak, total = scores.softmax(peak, total)
     pulls = _dropped(pulls, kept, boost)
-    mean_pull = mean_pull or row_sum(scores.if_seen(p * pulls))
+    mean_pull = row_sum(scores.if_seen(p * pulls)) if mean_pull is None else mean_pull
     slope, p = p * (pulls - mean_pull), _dropped(p, kept, boost)
     return (
         scores.if_seen(slope * scale),
