@@ -8,7 +8,6 @@ from roundonce._autograd import public as _public
 from roundonce._core.threads import get_num_threads, set_num_threads
 from roundonce._dispatch.settings import use
 from roundonce._dispatch.support import supported
-from roundonce._ops import arithmetic as _arithmetic  # noqa: F401
 from roundonce._ops import average_pooling as _average_pooling  # noqa: F401
 from roundonce._ops import bags as _bags
 from roundonce._ops import cast as _cast
@@ -18,6 +17,8 @@ from roundonce._ops import embedding as _embedding
 from roundonce._ops import functions as _functions
 from roundonce._ops import index_put as _index_put
 from roundonce._ops import moments as _moments
+from roundonce._ops import optimisers as _optimisers  # noqa: F401
+from roundonce._ops import pointwise as _pointwise  # noqa: F401
 from roundonce._ops import powers as _powers
 from roundonce._ops import products as _products
 from roundonce._ops import reductions as _reductions

@@ -12,12 +12,13 @@ from torch.utils._pytree import tree_map_only
 
 import roundonce as ro
 from roundonce._autograd.torch_ops import OPS
-from roundonce._ops.arithmetic import Arithmetic
 from roundonce._ops.average_pooling import AvgPool
 from roundonce._ops.draws import Draw
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.moments import Spread
 from roundonce._ops.operation import OPERATIONS, Operation
+from roundonce._ops.optimisers import OptimiserStep
+from roundonce._ops.pointwise import Pointwise
 from roundonce._ops.scaled import ScaledContraction
 from roundonce.testing._cases.record import internal
 
@@ -70,10 +71,11 @@ def op_calls():
         torch.vmap(ro.embedding)(ids[None], x[None])
         ro.cast(x, "float16", saturate=True)
         ro.embedding_bag(ids[None], x, sparse=True).sum().backward()
-        internal(Arithmetic)(x, x, None, None, "mul", "float32")
         internal(Spread)(x, (0,), False, 1, "float32", "var")
         internal(ScaledContraction)(x, x, x[0], "float32", (0, 1), (0, 1), (1,), (3,), "matmul", 3.0, 2.0)
         internal(AvgPool)(x, (2,), (2,), (1,), (0,), True, 0, "float32").sum().backward()
+        internal(Pointwise)((x, x), "huber_loss", (1.0,), (), tuple(x.shape), "float32")
+        internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")
         internal(DroppingAttention)(x, x, x, None, True, None, ids > 0, 1.5).sum().backward()
     return calls

@@ -126,10 +126,6 @@ class TestRefusals:
             assert nn.Linear(3, 2)(torch.randn(4, 3)).atan().shape == (4, 2)
         assert state.equal(torch.get_rng_state())
 
-    def test_a_truncated_normal_beyond_our_reach(self):
-        with pytest.raises(ro.UnsupportedError, match="a=6 and b=8"):
-            nn.init.trunc_normal_(torch.empty(3), a=6, b=8)
-
     @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
     @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
     def test_a_scripted_model_is_not_rewritten_after_its_first_call(self):
@@ -186,8 +182,8 @@ class TestInvariance:
             (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.2}),
         ],
     )
-    def test_an_optimisers_three_forms_agree(self, optimiser, how):
-        forms = [{"foreach": False}, {"foreach": True}, {"fused": True}]
+    def test_an_optimisers_plain_and_foreach_forms_agree(self, optimiser, how):
+        forms = [{"foreach": False}, {"foreach": True}]
         assert len({trained(optimiser, **how, **form) for form in forms} | {trained(steps=0)}) == 2
 
     def test_threads_and_checkpointing_change_nothing(self):

@@ -16,7 +16,7 @@ from roundonce._core import lazy
 from roundonce._core.arguments import is_number
 from roundonce._core.shape_dtype import Array
 from roundonce._dispatch import plan_cache
-from roundonce._ops.kinds import Kind
+from roundonce._ops.kinds import LIST_KINDS
 from roundonce._ops.operands import frontend_for, resolve
 from roundonce._ops.operation import Operation
 from roundonce._ops.running import plan_and_run
@@ -39,7 +39,7 @@ def public(define: Callable[Arguments, Operation], module: str = "roundonce") ->
     rules: type[Operation] = (*typing.get_args(signature.return_annotation), signature.return_annotation)[0]
     first = next(iter(rules.kinds))
     places = [(list(signature.parameters).index(each), each) for each in (first, rules.understudy) if each]
-    takes_list = rules.kinds[first] is Kind.ARRAYS
+    takes_list = rules.kinds[first] in LIST_KINDS
     DEFINITIONS[name] = define
 
     def data_in(args: Any, keywords: dict[str, Any]) -> Any:

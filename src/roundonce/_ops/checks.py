@@ -57,10 +57,9 @@ def check_array(array: Any, name: str, kind: Kind) -> None:
         raise TypeError(
             f"{name} has type uint16, which is not a data type; if it holds bfloat16 bits, pass {name}.{how}"
         )
-    if kind is Kind.BIAS and not (dtype.is_float or dtype.kind == "bool"):
-        raise TypeError(f"{name} must hold bools or floats, not {dtype}")
-    if kind not in (Kind.DATA, Kind.BIAS) and not dtype.is_float:
-        raise TypeError(f"{name} must hold floats, not {dtype}")
+    takes_bools = kind in (Kind.BIAS, Kind.OPERANDS)
+    if not (dtype.is_float or kind is Kind.DATA or (takes_bools and dtype.kind == "bool")):
+        raise TypeError(f"{name} must hold {'bools or ' * takes_bools}floats, not {dtype}")
     if dtype not in DATA_TYPES:
         raise unsupported_type(name, dtype)
     check_size(array.shape, name, ValueError)

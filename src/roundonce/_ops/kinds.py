@@ -15,6 +15,7 @@ class Kind(enum.Enum):
     WEIGHTS = enum.auto()  # floats, or None
     BIAS = enum.auto()  # floats, bools or None
     ARRAYS = enum.auto()  # a tuple of floats, each with a name of its own
+    OPERANDS = enum.auto()  # likewise, but they may be bools
     MASK = enum.auto()
     INDEX = enum.auto()
     OFFSETS = enum.auto()  # integers, or None
@@ -25,6 +26,7 @@ class Kind(enum.Enum):
     EXTENTS = enum.auto()
     INTEGER = enum.auto()
     NUMBER = enum.auto()
+    NUMBERS = enum.auto()
     SCALE = enum.auto()  # a number, or None
     FLAG = enum.auto()
     PADDING = enum.auto()
@@ -33,7 +35,8 @@ class Kind(enum.Enum):
     NAMES = enum.auto()
 
 
-DATA_KINDS = (Kind.DATA, Kind.FLOATS, Kind.WEIGHTS, Kind.BIAS, Kind.ARRAYS)
+LIST_KINDS = (Kind.ARRAYS, Kind.OPERANDS)
+DATA_KINDS = (Kind.DATA, Kind.FLOATS, Kind.WEIGHTS, Kind.BIAS, *LIST_KINDS)
 INDEX_KINDS = (Kind.INDEX, Kind.INDICES, Kind.OFFSETS, Kind.MASK)
 ARRAY_KINDS = (*DATA_KINDS, *INDEX_KINDS)
 OPTIONAL_KINDS = (Kind.WEIGHTS, Kind.BIAS, Kind.OFFSETS)
@@ -43,6 +46,7 @@ Floats: TypeAlias = Annotated[Array, Kind.FLOATS]
 Weights: TypeAlias = Annotated[Array, Kind.WEIGHTS]
 Bias: TypeAlias = Annotated[Array, Kind.BIAS]
 Arrays: TypeAlias = Annotated[tuple[Array, ...], Kind.ARRAYS]
+Operands: TypeAlias = Annotated[tuple[Array, ...], Kind.OPERANDS]
 Mask: TypeAlias = Annotated[Array, Kind.MASK]
 Offsets: TypeAlias = Annotated[Array, Kind.OFFSETS]
 Ids: TypeAlias = Annotated[Array, Kind.INDEX]
@@ -53,6 +57,7 @@ Count: TypeAlias = Annotated[int, Kind.COUNT]
 Extents: TypeAlias = Annotated[Shape, Kind.EXTENTS]
 Integer: TypeAlias = Annotated[int, Kind.INTEGER]
 Number: TypeAlias = Annotated[float, Kind.NUMBER]
+Numbers: TypeAlias = Annotated[tuple[float, ...], Kind.NUMBERS]
 Scale: TypeAlias = Annotated[float | None, Kind.SCALE]
 Flag: TypeAlias = Annotated[bool, Kind.FLAG]
 Padding: TypeAlias = Annotated[int | None, Kind.PADDING]

@@ -17,7 +17,7 @@ from roundonce._core.views import View, memory_order
 from roundonce._dispatch.names import OPERATORS, Operator
 from roundonce._ops.call import Call
 from roundonce._ops.checks import Widest, check_array, check_narrow, check_size
-from roundonce._ops.kinds import ARRAY_KINDS, DATA_KINDS, OPTIONAL_KINDS, Kind
+from roundonce._ops.kinds import ARRAY_KINDS, DATA_KINDS, LIST_KINDS, OPTIONAL_KINDS, Kind
 
 if typing.TYPE_CHECKING:
     from roundonce._ops.batching import Batch
@@ -181,7 +181,7 @@ class Operation:
     def named_arrays(self, kinds: Sequence[Kind] = ARRAY_KINDS) -> list[tuple[str, Array]]:
         found = []
         for name in self.names(*kinds):
-            if self.kinds[name] is Kind.ARRAYS:
+            if self.kinds[name] in LIST_KINDS:
                 found += [(f"{name}[{place}]", entry) for place, entry in enumerate(vars(self)[name])]
                 continue
             entries = vars(self)[name] if self.kinds[name] is Kind.INDICES else (vars(self)[name],)
@@ -195,7 +195,7 @@ class Operation:
         """Replace each array by a function of it, the name that errors give it, and its kind."""
         changes: dict[str, Any] = {}
         for (name, kind), value in zip(self.kinds.items(), vars(self).values(), strict=True):
-            if kind is Kind.INDICES or kind is Kind.ARRAYS:
+            if kind is Kind.INDICES or kind in LIST_KINDS:
                 changes[name] = tuple(
                     None
                     if entry is None and kind is Kind.INDICES

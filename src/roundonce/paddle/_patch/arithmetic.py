@@ -15,8 +15,8 @@ from roundonce._arrays.paddle import from_numpy, is_traced
 from roundonce._autograd.paddle_graph import recorded
 from roundonce._core.formulas import FUNCTIONS
 from roundonce._core.shape_dtype import type_name
-from roundonce._ops.arithmetic import Arithmetic
 from roundonce._ops.batching import at_rank
+from roundonce._ops.pointwise import pointwise
 from roundonce._ops.running import run
 from roundonce.paddle._arguments import holds_floats
 from roundonce.paddle._calls import HALVES
@@ -60,8 +60,7 @@ def _fused(
 ) -> Any:
     """Run a formula. The first operands each have a slope, and the values that it reads."""
     operands = [_operand(each, place) for place, each in enumerate(values)]
-    first, second, third, *_ = *operands, None
-    operation = Arithmetic(first, second, third, None, formula, dtype)
+    operation = pointwise(formula, operands, dtype)
     tracked = [place for place, each in enumerate(operands[: len(slopes)]) if is_traced(each)]
     if not tracked:
         return run(operation)

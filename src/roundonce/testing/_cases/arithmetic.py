@@ -1,14 +1,16 @@
-"""The cases of the fused arithmetic and of the random numbers."""
+"""The cases of the formulas of single elements, of the optimisers and of the random numbers."""
 
 import numpy as np
 
-from roundonce._ops.arithmetic import OPERAND_COUNTS, ROW_FORMULAS, Arithmetic
 from roundonce._ops.draws import FIXED_TYPES, PARAMETER_COUNTS, Draw
+from roundonce._ops.optimisers import NUMBER_COUNTS, OptimiserStep
+from roundonce._ops.pointwise import OPERAND_COUNTS, Pointwise, pointwise
+from roundonce._ops.pointwise.arithmetic import ON_ROWS
 from roundonce.testing._cases.functions import sixteenths
 from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._generator import Case, CaseGenerator
 
-_arithmetic, _draw = internal(Arithmetic), internal(Draw)
+_pointwise, _optimiser_step, _draw = internal(Pointwise), internal(OptimiserStep), internal(Draw)
 
 
 def _formula(make: CaseGenerator) -> Case:
@@ -16,11 +18,24 @@ def _formula(make: CaseGenerator) -> Case:
     name, shape = make.pick([*OPERAND_COUNTS]), make.shape(make.pick([1, 2, 3]))
     count = OPERAND_COUNTS[name]
     # Each choice of which operands are single numbers is a kernel of its own, so only the last may be one.
-    shapes = [shape if name in ROW_FORMULAS else make.broadcastable(shape) or shape for _ in range(count - 1)]
-    shapes[-1] = () if count > 2 or (name == "div" and make.pick([False, True])) else shapes[-1]
-    others = [make.data(each, make.narrow_type()) for each in shapes]
-    operands = [make.data(shape), *others, None, None][:4]
-    return Case(_arithmetic, (*operands, name, make.narrow_type()), {})
+    shapes = [shape if name in ON_ROWS else make.broadcastable(shape) or shape for _ in range(count - 1)]
+    if count > 2 or (name == "div" and make.pick([False, True])):
+        shapes[-1] = ()
+    operands = [make.data(shape), *[make.data(each, make.narrow_type()) for each in shapes]]
+    operation = pointwise(name, operands, make.narrow_type())
+    if name not in ON_ROWS and make.pick([False, True]):
+        place, change = make.pick([0, count - 1]), make.data(shape, make.narrow_type())
+        operation = operation.by(place, change, operands[place])
+    return Case(_pointwise, tuple(vars(operation).values()), {})
+
+
+def _step(make: CaseGenerator) -> Case:
+    make.at_most(200)
+    method, shape = make.pick([*NUMBER_COUNTS]), make.shape(make.pick([1, 2]))
+    count = make.pick([3, 4]) if method == "adam" else make.pick([1, 2])
+    state = [*[make.data(shape) for _ in range(count)], None, None, None][:4]
+    numbers = tuple([make.data((), "float32") for _ in range(NUMBER_COUNTS[method])])
+    return Case(_optimiser_step, (*state, make.data(shape), numbers, method, ("decay",)), {})
 
 
 def _distribution(make: CaseGenerator) -> Case:
@@ -31,12 +46,16 @@ def _distribution(make: CaseGenerator) -> Case:
     return Case(_draw, (parameters, key, count, name, FIXED_TYPES.get(name, make.narrow_type())), {})
 
 
-_PRODUCT = Form(_arithmetic, lambda x, _: (x, x, None, None, "mul", x.dtype.name), data=sixteenths)
+_PRODUCT = Form(_pointwise, lambda x, _: ((x, x), "mul", (), (), x.shape, x.dtype.name), data=sixteenths)
+_DESCENT = Form(
+    _optimiser_step, lambda x, _: (x, x, None, None, x, (x[-1, 0, ...],) * 5, "sgd", ()), data=sixteenths
+)
 _WAITS = Form(
     _draw, lambda x, _: ((x[-1, 0, ...],), np.array(1), len(x), "exponential", x.dtype.name), data=sixteenths
 )
 
 RECORDS = [
-    Record("arithmetic", _formula, [_PRODUCT], has_meaning=False),
+    Record("pointwise", _formula, [_PRODUCT], has_meaning=False),
+    Record("optimiser_step", _step, [_DESCENT], has_meaning=False),
     Record("draw", _distribution, [_WAITS], has_meaning=False),
 ]

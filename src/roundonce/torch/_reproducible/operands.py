@@ -11,8 +11,8 @@ from torch import Tensor
 from roundonce._core.arguments import Shape, as_axes
 from roundonce._core.dtypes import INT_OF_SIZE
 from roundonce._dispatch import plan_cache
-from roundonce._ops.arithmetic import Arithmetic
 from roundonce._ops.operation import Operation
+from roundonce._ops.pointwise import pointwise
 from roundonce._ops.running import plan_and_run
 from roundonce.torch._reproducible.refusing import UncoveredError
 
@@ -96,7 +96,7 @@ def replayed(define: Callable[..., Operation]) -> Callable[..., Any]:
     return plan_cache.cached(planned)
 
 
-_arithmetic = replayed(Arithmetic)
+_arithmetic = replayed(lambda *arguments: pointwise(arguments[-2], arguments[:-2], arguments[-1]))
 
 
 def device_of(operands: Sequence[Any]) -> torch.device:
@@ -110,16 +110,21 @@ def device_of(operands: Sequence[Any]) -> torch.device:
 _CPU = torch.device("cpu")
 
 
-def fused(formula: str, dtype: torch.dtype, *operands: Operand, out: Tensor | None = None) -> Tensor:
-    """Run one of the fixed formulas on operands that are each rounded to float32."""
-    name, device = narrow_name(dtype), device_of(operands)
-    arrays: list[Any] = [None] * 4
+def as_arrays(operands: Sequence[Operand]) -> list[Tensor]:
+    """Return a formula's operands on one device, in types that float32 holds."""
+    arrays, device = [], device_of(operands)
     for place, each in enumerate(operands):
         if not isinstance(each, Tensor):
             each = number(each, device, place)
         elif each.dtype not in NARROW and not (place and each.dtype is torch.bool):
             each = each.float()
-        arrays[place] = each if device is _CPU or each.ndim else placed(each, device)
+        arrays.append(each if device is _CPU or each.ndim else placed(each, device))
+    return arrays
+
+
+def fused(formula: str, dtype: torch.dtype, *operands: Operand, out: Tensor | None = None) -> Tensor:
+    """Run one of the fixed formulas, unseen by autograd."""
+    name = narrow_name(dtype)
     name = name if out is None else narrow_name(out.dtype)
-    result: Tensor = _arithmetic(*arrays, formula, name, out=out)
+    result: Tensor = _arithmetic(*as_arrays(operands), formula, name, out=out)
     return result

@@ -1,49 +1,49 @@
-"""The fused optimisers, as the steps of their plain forms, whose bits they so give."""
+"""The fused optimisers. In float32 they give the bits of their plain forms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from roundonce._ops.optimisers import OptimiserStep, sgd
+from roundonce._ops.running import run
 from roundonce.torch._dispatcher import REPRODUCIBLE, StandIn, seen_by
+from roundonce.torch._reproducible.operands import NARROW, number
+from roundonce.torch._reproducible.refusing import refuse
+
+
+class _Update(NamedTuple):
+    state: Sequence[Tensor | None]
+    method: str
+    numbers: Sequence[float]
+    options: dict[str, bool]
 
 
 def _adam(
     is_decoupled: bool,
-    weights: list[Tensor],
-    grads: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    peaks: list[Tensor],
-    steps: list[Tensor],
-    *,
+    *lists: list[Tensor],
     lr: float,
     beta1: float,
     beta2: float,
     weight_decay: float,
     eps: float,
     amsgrad: bool,
-    maximize: bool,
-) -> None:
-    rows = zip(weights, grads, means, squares, peaks if amsgrad else squares, steps, strict=True)
-    for weight, grad, mean, square, peak, step in rows:
-        grad = -grad if maximize else grad
-        if weight_decay and is_decoupled:
-            weight.mul_(1 - lr * weight_decay)
-        elif weight_decay:
-            grad = grad.add(weight, alpha=weight_decay)
-        mean.lerp_(grad, 1 - beta1)
-        square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        if amsgrad:
-            peak.clamp_min_(square)
-        spread = peak.sqrt().div_((1 - beta2 ** step.item()) ** 0.5).add_(eps)
-        weight.addcdiv_(mean, spread, value=-(lr / (1 - beta1 ** step.item())))
+) -> Iterator[_Update]:
+    weights, means, squares, peaks, steps = lists
+    decay = 1 - lr * weight_decay if is_decoupled else weight_decay
+    options = {"decoupled": is_decoupled, "decay": bool(weight_decay)}
+    for *state, step in zip(
+        weights, means, squares, peaks if amsgrad else [None] * len(steps), steps, strict=True
+    ):
+        count = step.item()
+        corrected = (1 - beta2**count) ** 0.5, eps, -(lr / (1 - beta1**count))
+        yield _Update(state, "adam", (decay, 1 - beta1, beta2, 1 - beta2, *corrected), options)
 
 
 def _sgd(
     weights: list[Tensor],
-    grads: list[Tensor],
     velocities: list[Tensor],
     *,
     weight_decay: float,
@@ -51,36 +51,55 @@ def _sgd(
     lr: float,
     dampening: float,
     nesterov: bool,
-    maximize: bool,
     is_first_step: bool,
-) -> None:
-    for weight, grad, velocity in zip(weights, grads, velocities if momentum else grads, strict=True):
-        grad = -grad if maximize else grad
-        grad = grad.add(weight, alpha=weight_decay) if weight_decay else grad
-        if momentum:
-            if is_first_step:
-                velocity.copy_(grad)
-            else:
-                velocity.mul_(momentum).add_(grad, alpha=1 - dampening)
-            grad = grad.add(velocity, alpha=momentum) if nesterov else velocity
-        weight.add_(grad, alpha=-lr)
+) -> Iterator[_Update]:
+    options = {"decay": bool(weight_decay), "nesterov": nesterov, "first": is_first_step}
+    for state in zip(weights, velocities if momentum else [None] * len(weights), strict=True):
+        yield _Update((*state, None, None), "sgd", (weight_decay, momentum, 1 - dampening, -lr), options)
 
 
-def _stepping(update: Callable[..., None]) -> StandIn:
+def _stepped(update: _Update, grad: Tensor, scale: float) -> Sequence[Any]:
+    state, method, numbers, options = update
+    chosen = tuple([name for name, is_on in options.items() if is_on])
+    if grad.dtype is torch.float64:  # each of these steps is a kernel of its own
+        return sgd(chosen, state, grad / scale, *numbers)  # type: ignore[arg-type]
+    arrays = tuple([number(each, grad.device, place) for place, each in enumerate((scale, *numbers))])
+    return run(OptimiserStep(*state, grad, arrays, method, chosen))  # type: ignore[no-any-return]
+
+
+def _stepping(name: str, updates: Callable[..., Iterator[_Update]]) -> StandIn:
     def step(
-        *lists: list[Tensor], lr: Any, grad_scale: Any = None, found_inf: Any = None, **how: Any
+        weights: list[Tensor],
+        grads: list[Tensor],
+        *lists: list[Tensor],
+        lr: float | Tensor,
+        maximize: bool,
+        grad_scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+        **how: Any,
     ) -> None:
         if found_inf is not None and found_inf.item():
             return
-        for grad in lists[1] if grad_scale is not None else ():
-            grad.div_(grad_scale)
-        update(*lists, lr=float(lr), **how)
+        scale = 1.0 if grad_scale is None else grad_scale.item()
+        for update, grad in list(zip(updates(weights, *lists, lr=float(lr), **how), grads, strict=True)):
+            for old, new in zip(
+                update.state, _stepped(update, grad, -scale if maximize else scale), strict=True
+            ):
+                if old is not None:
+                    old.copy_(new)
+            if grad_scale is not None:
+                grad.div_(grad_scale)
 
-    return lambda proceed, *args, **keywords: seen_by(REPRODUCIBLE, step, *args, **keywords)
+    def stand_in(proceed: Callable[..., None], /, *args: Any, **keywords: Any) -> None:
+        types = {*NARROW, torch.float64} if updates is _sgd else NARROW
+        if all(each.dtype in types and not each.is_meta for each in args[0]):
+            return seen_by(REPRODUCIBLE, step, *args, **keywords)  # type: ignore[no-any-return]
+        if not any(each.is_meta for each in args[0]):
+            refuse(f"aten::{name}", args[0], "it is covered in bfloat16, float16 and float32")
+        return proceed(*args, **keywords)
+
+    return stand_in
 
 
-STAND_INS = {
-    "_fused_adam_": _stepping(partial(_adam, False)),
-    "_fused_adamw_": _stepping(partial(_adam, True)),
-    "_fused_sgd_": _stepping(_sgd),
-}
+_UPDATES = {"_fused_adam_": partial(_adam, False), "_fused_adamw_": partial(_adam, True), "_fused_sgd_": _sgd}
+STAND_INS = {name: _stepping(name, updates) for name, updates in _UPDATES.items()}

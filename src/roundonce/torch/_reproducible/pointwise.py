@@ -8,10 +8,10 @@ from torch import Tensor
 
 from roundonce._core.arguments import as_axis, as_choice
 from roundonce._core.formulas import FUNCTIONS
-from roundonce._ops.arithmetic import FORMULAS
 from roundonce._ops.layers.activations import ActivationGrad, Gelu, Silu
 from roundonce._ops.layers.softmax import LogSoftmax, Softmax
 from roundonce._ops.operation import OPERATIONS
+from roundonce._ops.pointwise import FORMULAS
 from roundonce._ops.powers import Pow, PowWithNumber
 from roundonce._ops.running import run
 from roundonce.torch._reproducible.operands import (

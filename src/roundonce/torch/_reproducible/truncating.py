@@ -1,38 +1,34 @@
-"""`trunc_normal_`, whose method changes between PyTorch's versions, and the inverse error function."""
+"""`trunc_normal_`, whose method changes between PyTorch's versions."""
 
 import contextlib
-import functools
 import math
 
 import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import TRUNCATED_NORMAL
-from roundonce.errors import UnsupportedError
 from roundonce.torch._pausing import replaced
 
-# Least-squares fits of erfinv(x) / x in w = -log(1 - x * x), split as in Giles, "Approximating the erfinv
-# function" (2011). The first is in w - 2.5, and the second, from w = 5 on, in sqrt(w) - 3.
-_CENTRE = (
-    *(2.79895562e-08, 3.43073433e-07, -3.52223649e-06, -4.38963429e-06, 0.000218577379),
-    *(-0.00125372984, -0.00417767872, 0.246640744, 1.50140942),
-)
-_TAIL = (
-    *(-0.000189761661, 9.67398502e-05, 0.00133485322, -0.00366962068, 0.00574593956),
-    *(-0.00762332018, 0.00943794934, 1.00167413, 2.83297694),
-)
 _BELOW_ONE = 1 - 2.0**-24
+_LEAST_SHARE = 2.0**-6  # of erf's size, that a range must span for float32 to have many values in it
+_CELLS = 2**16
+_DEPTH = 40  # the table ends where the density has fallen by this power of e
 
 
-def _polynomial(x: Tensor, coefficients: tuple[float, ...]) -> Tensor:
-    return functools.reduce(lambda total, each: total * x + each, coefficients[1:], x * 0 + coefficients[0])
-
-
-def erfinv(x: Tensor) -> Tensor:
-    """It takes float32, under `reproducible`."""
-    w = -((1 - x) * (1 + x)).log()
-    ratio = torch.where(w < 5, _polynomial(w - 2.5, _CENTRE), _polynomial(w.clamp_min(5).sqrt() - 3, _TAIL))
-    return x * ratio.masked_fill(w == math.inf, math.inf)
+def _from_table(units: Tensor, mean: float, std: float, a: float, b: float) -> Tensor:
+    """Invert the running sums of the density, in float64 offsets from the range's likeliest point."""
+    peak = min(max(mean, a), b)
+    z = (peak - mean) / std
+    reach = 2 * _DEPTH / (abs(z) + math.sqrt(z * z + 2 * _DEPTH))
+    low, high = max((a - peak) / std, -reach), min((b - peak) / std, reach)
+    width = (high - low) / _CELLS
+    middles = (torch.arange(_CELLS, device=units.device).double() + 0.5) * width + low
+    masses = (-middles * (middles * 0.5 + z)).float().exp().double()
+    ends = masses.cumsum(0)
+    drawn = units.contiguous() * ends[-1]
+    cells = torch.searchsorted(ends, drawn, right=True).clamp_max(_CELLS - 1)
+    places = (cells + 1).double() - (ends[cells] - drawn) / masses[cells]
+    return ((places * width + low) * std + peak).clamp(a, b)
 
 
 @torch.no_grad()
@@ -41,12 +37,15 @@ def _truncated_normal(
 ) -> Tensor:
     if tensor.is_meta:
         return tensor
+    if not (std > 0 and a <= b):
+        raise ValueError(f"trunc_normal_ needs std > 0 and a <= b, but has std={std}, a={a} and b={b}")
     ends = torch.tensor([(each - mean) / std for each in (a, b)], dtype=torch.float32, device="cpu")
     low, high = (ends * math.sqrt(0.5)).erf().clamp(-_BELOW_ONE, _BELOW_ONE).tolist()
-    if low == high and a < b:
-        raise UnsupportedError(f"trunc_normal_: a={a} and b={b} are too far in the tail to be reproducible")
+    if tensor.dtype is torch.float64 or high - low < _LEAST_SHARE * max(abs(low), abs(high)):
+        units = torch.empty_like(tensor, dtype=torch.float64).uniform_(generator=generator)
+        return tensor.copy_(_from_table(units, mean, std, a, b))
     units = torch.empty_like(tensor, dtype=torch.float32).uniform_(low, high, generator=generator)
-    return tensor.copy_((erfinv(units) * (std * math.sqrt(2)) + mean).clamp(a, b))
+    return tensor.copy_((units.erfinv() * (std * math.sqrt(2)) + mean).clamp(a, b))
 
 
 def truncating_our_way() -> contextlib.AbstractContextManager[None]:
