@@ -7,18 +7,13 @@ import pytest
 import torch
 from autograd_thread import on_autograds_thread
 from support import assert_same_bits, threads
+from telling import TERMS, is_stock
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import roundonce as ro
 from roundonce.torch import patch, paused, reproducible, watch
-
-TERMS = torch.tensor([2.0**40, 1, -(2.0**40)])  # whose stock sum is 0
-
-
-def is_stock():
-    return TERMS.sum().item() == 0
 
 
 def on_another_thread(function):

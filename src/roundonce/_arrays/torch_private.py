@@ -11,7 +11,7 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -168,6 +168,31 @@ SCRIPTED: list[type] = list(filter(None, map(_find, ("torch._C.ScriptFunction", 
 
 def forget_rewrites(scripted: Any) -> None:
     scripted._debug_flush_compilation_cache()
+
+
+CALLING_A_MODULE = "_call_impl"  # in torch.nn.Module
+
+
+def non_persistent_names(module: torch.nn.Module) -> Collection[str]:
+    names: Collection[str] = vars(module).get("_non_persistent_buffers_set", ())
+    return names
+
+
+def buffer(module: torch.nn.Module, name: str) -> object:
+    return module._buffers.get(name)
+
+
+def was_unpickled(tensor: torch.Tensor) -> bool:
+    """Unpickling leaves an empty table of hooks, where any other tensor has none."""
+    return tensor._backward_hooks is not None and not tensor.requires_grad
+
+
+LOADER_WITH_WORKERS = _needed("torch.utils.data.dataloader._MultiProcessingDataLoaderIter", "reproducible")
+USING_WORKERS = ("_reset", "_next_data")  # its methods
+
+
+def workers(loading: Any) -> list[object]:
+    return list(loading._workers)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

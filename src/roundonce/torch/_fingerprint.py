@@ -1,6 +1,7 @@
 """A digest of tensors. Its format is printed in docs/interface.md, and can never change."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Iterable, Iterator, Mapping, ValuesView
 from typing import Any, TypeAlias
@@ -30,7 +31,11 @@ def _tensors(thing: object, path: Path, is_state: bool) -> Iterator[tuple[Path, 
         yield path, thing
     elif isinstance(thing, Mapping):
         items, is_state = thing.items(), is_state or set(thing) == {"state", "param_groups"}
-    elif isinstance(thing, list | tuple | Iterator | ValuesView):
+    elif isinstance(thing, Iterator):
+        is_new = inspect.isgenerator(thing) and inspect.getgeneratorstate(thing) == inspect.GEN_CREATED
+        if not (items := list(enumerate(thing))) and not (is_new or is_state):
+            raise ValueError(f"{_spelled(path)} is an iterator with nothing left; pass a new one, or a list")
+    elif isinstance(thing, list | tuple | ValuesView):
         items = enumerate(thing)
     elif not is_state:
         raise TypeError(

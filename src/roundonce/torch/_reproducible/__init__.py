@@ -12,9 +12,11 @@ from roundonce.torch._fused_layers import fast_path_off
 from roundonce.torch._operators import BEFORE_TRANSFORMS
 from roundonce.torch._pausing import resumed
 from roundonce.torch._reproducible import catalogue, refusing
+from roundonce.torch._reproducible.buffers import checking_buffers, keeping_origin
 from roundonce.torch._reproducible.choices import one_choice_everywhere
 from roundonce.torch._reproducible.scripts import scripts_as_written
 from roundonce.torch._reproducible.transforms import before_transforms
+from roundonce.torch._reproducible.workers import covering_workers
 
 
 @contextlib.contextmanager
@@ -27,10 +29,13 @@ def _in_force() -> Iterator[None]:
         fast_path_off.held_by(_in_force),
         scripts_as_written(),
         one_choice_everywhere(),
+        checking_buffers(),
+        covering_workers(reproducible),
         standing_in(REPRODUCIBLE, before_transforms(composites | others), keys=[BEFORE_TRANSFORMS]),
         standing_in(REPRODUCIBLE, composites),
         standing_in(REPRODUCIBLE, others, at_autograd=True),
-        standing_in_everywhere(REPRODUCIBLE, catalogue.for_kernel),
+        refusing.letting_calls_finish(),
+        standing_in_everywhere(REPRODUCIBLE, lambda name: keeping_origin(name, catalogue.for_kernel(name))),
         standing_in(REPRODUCIBLE, catalogue.for_factories()),
     ):
         yield

@@ -13,6 +13,7 @@ from roundonce.torch._reproducible import (
     cells,
     convolutions,
     elementary,
+    layer_kernels,
     layers,
     lists,
     optimisers,
@@ -34,6 +35,7 @@ from roundonce.torch._reproducible.routing import routed
 _DIFFERENTIATED = elementary.FAMILIES | spatial.FAMILIES
 _FAMILIES = pointwise.FAMILIES | sampling.FAMILIES | ordering.FAMILIES | sums.FAMILIES
 _FAMILIES |= ranges.FAMILIES | layers.FAMILIES | _DIFFERENTIATED | convolutions.FAMILIES
+_FAMILIES |= layer_kernels.FAMILIES
 _STAND_INS = ordering.STAND_INS | optimisers.STAND_INS | pooling.STAND_INS
 _ADVICE = "to sum floats between ranks, use roundonce.distributed, and for DDP its ddp_hook"
 

@@ -1,8 +1,12 @@
 """What becomes of a call that is not covered."""
 
 import contextlib
+import sys
+import threading
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +30,33 @@ class Block:
 blocks = Shared(contextlib.nullcontext)  # the last that was opened decides
 
 
+_in_flight: set[FrameType] = set()
+_MAKING_ONE_CALL = ("torch.nn.functional", "torch.nn.modules.", "torch.autograd.graph")
+_BETWEEN = ("roundonce.", "torch._dynamo.eval_frame", "torch._ops")  # a caller and a stand-in
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+@contextlib.contextmanager
+def letting_calls_finish() -> Iterator[None]:
+    """Refuse no part of a layer's call, or of a backward pass, that another thread is in the middle of."""
+    for thread, innermost in sys._current_frames().items():
+        if thread != threading.get_ident():
+            frames = (frame for frame, _ in traceback.walk_stack(innermost))
+            _in_flight.update(each for each in frames if _module(each).startswith(_MAKING_ONE_CALL))
+    try:
+        yield
+    finally:
+        _in_flight.clear()
+
+
+def _is_in_flight() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((each for each in frames if not _module(each).startswith(_BETWEEN)), None) in _in_flight
+
+
 def tensors_in(args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Tensor]:
     return [each for each in tree_leaves((args, keywords)) if isinstance(each, Tensor)]
 
@@ -34,6 +65,8 @@ def refuse(name: str, tensors: list[Tensor], reason: str = "") -> None:
     """Raise, or warn if the block allows it."""
     # Another thread may have closed the last block while this call was on its way.
     if not (holders := blocks.holders) or (not holders[-1].is_strict and name in holders[-1].warned):
+        return
+    if _in_flight and _is_in_flight():
         return
     types = ", ".join(dict.fromkeys(str(each.dtype).removeprefix("torch.") for each in tensors))
     node, (file, line) = has(current_node) and current_node(), users_place()

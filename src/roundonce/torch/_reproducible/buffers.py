@@ -1,0 +1,164 @@
+"""Refusing a module whose non-persistent buffer was computed outside any block.
+
+Rotary frequencies are such a buffer: stock arithmetic made them, and no state dict or fingerprint shows them.
+A module lists the buffers that it got in a block, so the list follows it through copies and casts.
+"""
+
+import contextlib
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from roundonce._arrays import torch_private
+from roundonce._arrays.torch_private import non_persistent_names
+from roundonce.torch._dispatcher import StandIn, has_memory, unseen
+from roundonce.torch._pausing import replaced
+from roundonce.torch._reproducible.refusing import blocks, refuse
+
+_TRUSTED = "_roundonce_trusted_buffers"
+_SOURCES = {"aten::clone": 0, "aten::_to_copy": 0, "aten::copy_": 1}  # the place of what each one copies
+_REASON = (
+    "it is a non-persistent buffer that was computed outside any block: "
+    "load the model in a reproducible block, any block"
+)
+
+_from_outside = weakref.WeakSet[
+    torch.UntypedStorage
+]()  # such buffers as were read in a block, and their copies
+_versions: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # of trusted buffers, as a block last closed
+
+
+def _storage(thing: object) -> torch.UntypedStorage | None:
+    """Return None unless it is a plain tensor of floats."""
+    if isinstance(thing, Tensor) and (thing.is_floating_point() or thing.is_complex()) and has_memory(thing):
+        with contextlib.suppress(NotImplementedError, ValueError):  # torch.func's wrapper, or a lazy buffer
+            return thing.untyped_storage()
+    return None
+
+
+def _is_trusted(module: nn.Module, name: str) -> bool:
+    return name in vars(module).get(_TRUSTED, ())
+
+
+def _set_trusted(module: nn.Module, name: str, is_trusted: bool) -> None:
+    if is_trusted != _is_trusted(module, name):
+        vars(module)[_TRUSTED] = tuple(sorted({*vars(module).get(_TRUSTED, ())} ^ {name}))
+
+
+def _follow(buffer: Tensor) -> None:
+    if not buffer.is_inference():  # which has no version
+        _versions.setdefault(buffer, torch_private.version(buffer))
+
+
+def _is_data(buffer: Tensor) -> bool:
+    if buffer.numel() <= 1:
+        return True
+    values = buffer.detach().cpu().resolve_conj()
+    values = torch.view_as_real(values) if values.is_complex() else values
+    values = values.float() if values.itemsize < 4 else values
+    return not values.frac().nan_to_num(0).any()
+
+
+def _is_from_outside(module: nn.Module, name: str) -> bool:
+    buffer = torch_private.buffer(module, name)
+    if (storage := _storage(buffer)) is None:
+        return False
+    assert isinstance(buffer, Tensor)
+    if storage in _from_outside or not (_is_trusted(module, name) or torch_private.was_unpickled(buffer)):
+        if not unseen(_is_data, buffer):
+            _from_outside.add(storage)
+            return True
+        _from_outside.discard(storage)
+    _set_trusted(module, name, True)  # a cache of zeros may now be filled
+    _follow(buffer)
+    return False
+
+
+def _refuse(module: nn.Module, name: str) -> None:
+    refuse(f"{type(module).__name__}.{name}", [], _REASON)
+
+
+def keeping_origin(name: str, stand_in: StandIn | None) -> StandIn | None:
+    """Have an operator that copies pass a buffer's origin on."""
+    if name not in _SOURCES:
+        return stand_in
+
+    def copying(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        result = stand_in(proceed, *args, **keywords) if stand_in else proceed(*args, **keywords)
+        if _from_outside and _storage(args[_SOURCES[name]]) in _from_outside:
+            _from_outside.update(each for each in [_storage(result)] if each is not None)
+        return result
+
+    return copying
+
+
+@contextlib.contextmanager
+def checking_buffers() -> Iterator[None]:
+    call, find = getattr(nn.Module, torch_private.CALLING_A_MODULE), nn.Module.__getattr__
+
+    def calling(module: nn.Module, /, *args: object, **keywords: object) -> object:
+        for name in sorted(non_persistent_names(module)):
+            if _is_from_outside(module, name):
+                _refuse(module, name)
+        return call(module, *args, **keywords)
+
+    def finding(module: nn.Module, name: str) -> object:
+        """A module may only hold buffers for another, or have its `forward` called directly."""
+        if name in non_persistent_names(module) and _is_from_outside(module, name):
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+            if "forward" in callers:
+                _refuse(module, name)
+        return find(module, name)
+
+    for buffer, version in list(_versions.items()):
+        if version != torch_private.version(buffer) and (storage := _storage(buffer)) is not None:
+            _from_outside.add(storage)
+    try:
+        with (
+            replaced(nn.Module, torch_private.CALLING_A_MODULE, calling),
+            replaced(nn.Module, "__getattr__", finding),
+        ):
+            yield
+    finally:
+        _versions.update([(buffer, torch_private.version(buffer)) for buffer in list(_versions)])
+
+
+def _is_cast(new: Tensor, old: object) -> bool:
+    if _storage(new) is None or _storage(old) is None:
+        return False
+    assert isinstance(old, Tensor)
+    return new.is_complex() == old.is_complex() and new.equal(old.to(new))
+
+
+def _on_registering(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    if torch.compiler.is_dynamo_compiling() or buffer is None:
+        return
+    if blocks.holders:
+        storage = _storage(buffer)
+        _set_trusted(module, name, storage not in _from_outside)
+        if storage is not None:
+            _follow(buffer)
+    elif _is_trusted(module, name):
+        _set_trusted(module, name, _is_cast(buffer, torch_private.buffer(module, name)))
+
+
+@functools.wraps(_restore := nn.Module.__setstate__)
+def _restoring(module: nn.Module, state: dict[str, object]) -> None:
+    _restore(module, state)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe().f_back))
+    caller = next((each.f_code.co_name for each in frames if each.f_code.co_name != "__setstate__"), "")
+    if caller not in ("_reconstruct", "__copy__", "__deepcopy__"):
+        for name in non_persistent_names(module):
+            _set_trusted(module, name, True)
+
+
+# These two must see what happens between blocks, and so stay.
+nn.modules.module.register_module_buffer_registration_hook(_on_registering)
+nn.Module.__setstate__ = _restoring  # type: ignore[method-assign]
