@@ -55,7 +55,6 @@ def test_vmap_over_examples_or_over_models(call, batches):
 
 
 @each_call
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_gradients_alone_and_for_each_example(call, batches):
     x, w, b = batches
     gradients = func.grad(lambda *arrays: call(*arrays).square().sum(), (0, 1, 2))

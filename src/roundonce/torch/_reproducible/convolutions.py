@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from roundonce._autograd.torch import call
+from roundonce._arrays.torch_private import is_within_transform
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import ShapeDtype
 from roundonce._ops.average_pooling import AvgPool
@@ -18,7 +18,7 @@ from roundonce._ops.running import run
 from roundonce.torch._reproducible.operands import FLOATS, one_type, replayed
 from roundonce.torch._reproducible.refusing import UncoveredError
 from roundonce.torch._reproducible.routing import Function
-from roundonce.torch._whole import may_take, whole
+from roundonce.torch._whole import applied, is_overseen
 
 Sizes = Sequence[int]
 
@@ -63,10 +63,10 @@ def _as_stock(result: Tensor) -> Tensor:
 
 
 def _recorded_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
-    """What must see PyTorch's own operators, such as a transform, gets to the two kernels instead."""
-    if not may_take(x, weight, bias):
+    """What must see PyTorch's own operators, such as a tracer, gets to the two kernels instead."""
+    if is_overseen(x, weight, bias) or is_within_transform():
         return None
-    return _as_stock(whole(_define_convolution(x, weight, bias, *options), lambda again: call(again, None)))
+    return _as_stock(applied(_define_convolution(x, weight, bias, *options)))
 
 
 _convolution = replayed(_define_convolution)
