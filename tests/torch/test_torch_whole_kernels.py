@@ -11,7 +11,6 @@ from torch.nn import functional
 
 import roundonce as ro
 from roundonce.torch import patch, watch
-from roundonce.torch._patch.whole_calls import SUMMING_WITHIN
 
 BF16 = torch.bfloat16
 ZEROS = torch.zeros(900, dtype=torch.int64)
@@ -37,6 +36,11 @@ def attention():
     return torch._native_multi_head_attention(x, x, x, 4, 2, *weights)
 
 
+@torch.library.custom_op("whole_kernels::count", mutates_args=())
+def count(x: torch.Tensor) -> torch.Tensor:
+    return x.index_add(0, ZEROS, x.new_ones(900))
+
+
 KERNELS_THAT_SUM = {
     "binary_cross_entropy": loss(functional.binary_cross_entropy),
     "binary_cross_entropy_with_logits": loss(functional.binary_cross_entropy_with_logits),
@@ -51,6 +55,12 @@ KERNELS_THAT_SUM = {
     "batch_norm": lambda: functional.batch_norm(data(4, 2, 6)[..., ::2], None, None, training=True),
     "cdist": lambda: torch.cdist(data(30, 2), data(31, 2)),
     "attention": attention,
+    "custom op": lambda: count(torch.zeros(1, dtype=BF16)),
+    "pinv": lambda: torch.linalg.pinv(data(40, 30).float()),
+    "sparse sum": lambda: (data(900) ** 9).float().to_sparse().sum(),
+    "sparse sum of dense axes": lambda: torch.sparse.sum(
+        (data(30, 900) ** 9).float().to_sparse(1), 1
+    ).values(),
 }
 
 
@@ -73,19 +83,33 @@ def test_a_mean_of_ones_is_one(mode):
     assert mean.unique().tolist() == [1]
 
 
-def test_outside_inference_mode_a_kernel_need_not_be_listed():
-    @torch.library.custom_op("whole_kernels::count", mutates_args=())
-    def count(x: torch.Tensor) -> torch.Tensor:
-        return x.index_add(0, ZEROS, x.new_ones(900))
+@modes
+@pytest.mark.parametrize("weight_shape", [(1, 2), (2,)])
+def test_linear_rounds_once_with_its_bias_in_any_layout(mode, weight_shape):
+    x = torch.tensor([256.0, 1], dtype=BF16).repeat(3, 4, 1)
+    weight, one = torch.ones(weight_shape, dtype=BF16), torch.ones(weight_shape[:-1], dtype=BF16)
+    calls = [(x, one), (x.transpose(0, 1), one), (x[0, 0], one), (x, one.expand(4, *one.shape))]
+    with mode(), patch(matmul=True):
+        for rows, bias in calls:
+            expected = torch.full((*rows.shape[:-1], *one.shape), 258, dtype=BF16)
+            assert_same_bits(functional.linear(rows, weight, bias), expected)
 
-    with patch():
-        assert count(torch.zeros(1, dtype=BF16)).item() == 256
+
+def test_linears_gradients_in_another_layout():
+    arrays = [each.requires_grad_() for each in (data(30, 20, 4), data(5, 4), data(5))]
+    x, weight, bias = arrays
+    expected = ro.matmul(x.transpose(0, 1), weight.T, add=bias)
+    with patch(matmul=True):
+        result = functional.linear(x.transpose(0, 1), weight, bias).add_(0)
+        found = torch.autograd.grad(result, arrays, data(20, 30, 5))
+    assert_same_bits(found, torch.autograd.grad(expected, arrays, data(20, 30, 5)))
 
 
-def test_the_listed_kernels_exist_and_have_gradients_of_their_own():
-    """A kernel in front of an operator that is made of others would hide those from autograd."""
-    for name in SUMMING_WITHIN:
-        assert not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+def test_a_mask_of_bytes_beside_repeated_ids():
+    indices = torch.ones(1, dtype=torch.uint8), ZEROS
+    with patch(), pytest.warns(UserWarning, match="uint8"):
+        total = torch.zeros(1, 1, dtype=BF16).index_put(indices, torch.ones(900, dtype=BF16), True)
+    assert total.item() == 900
 
 
 @modes
@@ -115,7 +139,7 @@ def test_mean_does_not_convert_first(wide):
 
 def test_sum_converts_first_in_just_the_layouts_where_pytorch_does():
     """Converting these terms overflows."""
-    outcomes = set()
+    calls = []
     for shape, order, step in itertools.product(
         [(2, 2, 2), (2, 1, 2)], itertools.permutations(range(3)), [1, 2]
     ):
@@ -124,10 +148,9 @@ def test_sum_converts_first_in_just_the_layouts_where_pytorch_does():
         x = whole[..., 0].permute(order)
         for others in [(), (1,), (2,), (1, 2)]:
             axes = [order.index(axis) for axis in (0, *others)]
-            stock = x.sum(axes, dtype=torch.half)
-            with patch():
-                patched = x.sum(axes, dtype=torch.half)
-            outcomes.add(converts := stock.isnan().all().item())
+            calls.append((x, axes, x.sum(axes, dtype=torch.half).isnan().all().item()))
+    assert {converts for *_, converts in calls} == {False, True}
+    with patch():
+        for x, axes, converts in calls:
             terms = x.half() if converts else x
-            assert_same_bits(patched, reference(ro.sum, terms, axes, dtype="float16"))
-    assert outcomes == {False, True}
+            assert_same_bits(x.sum(axes, dtype=torch.half), reference(ro.sum, terms, axes, dtype="float16"))

@@ -205,14 +205,9 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-reshape_without_base = _needed("torch.ops.aten._unsafe_view", "reproducible")
+reshape_without_base = _needed("torch.ops.aten._unsafe_view", "patch and reproducible")
 INDEX_PUT_KERNEL = "_index_put_impl_"
 index_put_kernel = _needed(f"torch.ops.aten.{INDEX_PUT_KERNEL}", _PATCH)
-PRIVATE_KERNELS_SUMMING_WITHIN = (
-    *("_batch_norm_with_update", "_native_batch_norm_legit", "_native_batch_norm_legit.no_stats"),
-    *("_euclidean_dist", "_native_multi_head_attention", "_sample_dirichlet"),
-    "_unsafe_masked_index_put_accumulate",
-)
 
 current_node = _needed("torch._C._current_autograd_node", _PATCH)
 next_node_number = _needed("torch._C._autograd._get_sequence_nr", "watch")

@@ -70,6 +70,12 @@ def seen_by(layer: int, function: Callable[..., Any], /, *args: Any, **keywords:
         _thread.muted = outer
 
 
+def seeing_within(layer: int, proceed: Any) -> Callable[..., Any]:
+    """Return a stand-in's `proceed` in a form that lets its layer see the calls within the kernel."""
+    chain, keys, muted, tracks = proceed.args
+    return partial(proceed.func, chain, keys, muted & ~layer, tracks)
+
+
 @cache
 def _number_taker() -> tuple[Any, Any]:
     """Return an operator that runs `_thread.pending`, and the library that keeps it.

@@ -10,7 +10,7 @@ from torch import Tensor
 from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import PATCH, standing_in
+from roundonce.torch._dispatcher import PATCH, standing_in, standing_in_everywhere
 from roundonce.torch._fused_layers import fast_path_off
 from roundonce.torch._patch import layers, whole_calls
 from roundonce.torch._patch.coverage import Coverage
@@ -43,6 +43,12 @@ def _cross_entropy(*args: Any) -> Any:
     return layers.cross_entropy(_coverage(), *args)
 
 
+@_operators.remembered
+def _guard(name: str) -> _Proceed | None:
+    is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, sparse.MIXED))
+    return whole_calls.left_alone if not is_ours and whole_calls.may_sum_within(name) else None
+
+
 @contextlib.contextmanager
 def _taking(names: Iterable[str]) -> Iterator[None]:
     composite = {name: _operators.is_composite(name) for name in names if _operators.operator(name)}
@@ -56,7 +62,6 @@ def _taking(names: Iterable[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _taking_sums() -> Iterator[None]:
-    left_alone = dict.fromkeys(whole_calls.SUMMING_WITHIN, whole_calls.left_alone)
     at_autograd: dict[str, _Proceed] = {
         **dict.fromkeys(SPELLINGS, whole_calls.at_autograd),
         "aten::repeat": _repeat,
@@ -64,7 +69,9 @@ def _taking_sums() -> Iterator[None]:
     }
     with (
         _taking(SUMS),
-        standing_in(PATCH, {**left_alone, "aten::cross_entropy_loss": _cross_entropy}),
+        standing_in_everywhere(PATCH, _guard),
+        standing_in(PATCH, dict.fromkeys(SPELLINGS, whole_calls.left_alone), keys=sparse.KEYS),
+        standing_in(PATCH, {"aten::cross_entropy_loss": _cross_entropy}),
         standing_in(PATCH, at_autograd, at_autograd=True),
         standing_in(PATCH, {name: partial(_kernel, name, True) for name in sparse.MIXED}, keys=sparse.KEYS),
     ):
@@ -75,7 +82,7 @@ def _taking_sums() -> Iterator[None]:
 def _taking_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_taking(PRODUCTS))
-        stack.enter_context(standing_in(PATCH, {"aten::scaled_dot_product_attention": layers.attention}))
+        stack.enter_context(standing_in(PATCH, layers.WITH_PRODUCTS))
         stack.enter_context(fast_path_off.held_by(stack))
         yield
 

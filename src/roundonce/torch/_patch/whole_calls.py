@@ -4,7 +4,7 @@ PyTorch's kernels call one another. Making one step of a kernel exact can spoil 
 divides a sum that stalls at 256 by a count that stalls there too. So only a whole call is taken over.
 
 A kernel runs with autograd's dispatch key turned off, so a call that passes that key is a whole one.
-Inference mode turns the key off for every call, so there we rely on a list of the kernels that sum.
+Inference mode turns the key off for every call, so we also meet each kernel that may call others.
 """
 
 import threading
@@ -14,30 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundonce._arrays import torch_private
+from roundonce.torch import _operators
+from roundonce.torch._dispatcher import PATCH, seeing_within
+from roundonce.torch._moves import is_move
 
-# The dense CPU kernels of a forward pass that call a sum of floats, as of PyTorch 2.13.
-SUMMING_WITHIN = [
-    f"aten::{name}"
-    for name in (
-        *("binary_cross_entropy", "binary_cross_entropy.out", "binary_cross_entropy_with_logits"),
-        *("huber_loss", "huber_loss.out", "mse_loss", "mse_loss.out", "smooth_l1_loss", "smooth_l1_loss.out"),
-        *("soft_margin_loss", "soft_margin_loss.out", "logsumexp.out", "linalg_matrix_exp"),
-        *(
-            "mvlgamma",
-            "mvlgamma_",
-            "mvlgamma.out",
-            "multinomial",
-            "multinomial.out",
-        ),
-        *("native_batch_norm", "native_batch_norm.out", "batch_norm_update_stats"),
-        *torch_private.PRIVATE_KERNELS_SUMMING_WITHIN,
-    )
-]
+# These have no sum of floats that we would take, and would only be slowed.
+_PASSED_OVER = (
+    *("aten::_foreach_", "roundonce::", "profiler::", "prims::", "c10d::", "_c10d_functional", "symm_mem::"),
+    *("quantized::", "_quantized::", "onednn::", "mkldnn::"),
+)
 
 
 class _ThreadState(threading.local):
     has_passed_autograd = False
+    is_in_sparse_kernel = False
 
 
 _thread = _ThreadState()
@@ -53,13 +43,32 @@ def at_autograd(proceed: Callable[..., Any], x: Any, *args: Any, **keywords: Any
         _thread.has_passed_autograd = outer
 
 
-def left_alone(proceed: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    return proceed(*args, **keywords)
+def may_sum_within(name: str) -> bool:
+    if name.startswith(_PASSED_OVER) or is_move(name):
+        return False
+    tags = _operators.operator(name).tags
+    if torch.Tag.generated in tags:  # it only calls another overload
+        return False
+    return torch.Tag.pointwise not in tags or "mvlgamma" in name
 
 
-def is_whole(x: Any) -> bool:
-    return (
-        _thread.has_passed_autograd
-        or torch.is_inference_mode_enabled()
-        or (isinstance(x, Tensor) and (x.is_inference() or x.layout != torch.strided))
-    )
+def _is_sparse(x: object) -> bool:
+    return isinstance(x, Tensor) and x.layout != torch.strided
+
+
+def left_alone(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Run a kernel as it is. One of sparse tensors may still hand those on to a call that we take."""
+    if not any(map(_is_sparse, args)):
+        return proceed(*args, **keywords)
+    outer, _thread.is_in_sparse_kernel = _thread.is_in_sparse_kernel, True
+    try:
+        return seeing_within(PATCH, proceed)(*args, **keywords)
+    finally:
+        _thread.is_in_sparse_kernel = outer
+
+
+def is_whole(x: object) -> bool:
+    if _thread.has_passed_autograd or _is_sparse(x):
+        return True
+    skips_autograd = torch.is_inference_mode_enabled() or (isinstance(x, Tensor) and x.is_inference())
+    return skips_autograd and not _thread.is_in_sparse_kernel

@@ -18,6 +18,10 @@ def index_put(
 ) -> Restated | None:
     if not accumulate or x.dtype not in FLOATS or values.dtype != x.dtype:
         return None
+    has_bytes = any(index is not None and index.dtype == torch.uint8 for index in indices)  # PyTorch warns
+    indices = [
+        index.bool() if index is not None and index.dtype == torch.uint8 else index for index in indices
+    ]
     given = [index for index in indices if index is not None]
     masks = [index for index in given if index.dtype == torch.bool and index.ndim]
     positions = [index for index in given if index.dtype in INDICES]
@@ -36,7 +40,7 @@ def index_put(
         result: Tensor = ro.index_put(x.to(wanted), entries, value, accumulate=True, out=out)
         return result
 
-    return Restated("index_put", values, x.dtype, compute, writes_in_place=True)
+    return Restated("index_put", values, x.dtype, compute, needs_stock=has_bytes, writes_in_place=True)
 
 
 def scatter(

@@ -11,10 +11,10 @@ from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
 from roundonce.torch import _operators, _origins
 from roundonce.torch._dispatcher import WATCH, StandIn, standing_in, standing_in_everywhere
+from roundonce.torch._moves import is_move
 from roundonce.torch._patch.coverage import Coverage
 from roundonce.torch._restated import SPELLINGS, SUMS, norms
 from roundonce.torch._watch import accumulation, measuring
-from roundonce.torch._watch.moves import is_move
 from roundonce.torch.report import Report
 
 # We measure the calls that these make, since those are what `patch` takes.

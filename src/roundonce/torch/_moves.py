@@ -1,4 +1,4 @@
-"""The kernels that do no arithmetic on floats, and so have no error. Any other is measured, or is listed."""
+"""The kernels that do no arithmetic on floats, and so have no error and no sum within them."""
 
 from roundonce.torch import _operators
 
