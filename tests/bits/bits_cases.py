@@ -245,6 +245,9 @@ SPATIAL = {
     "conv3d": lambda d: F.conv3d(d(2, 2, 4, 5, 4), d(3, 2, 2, 3, 2), padding=(0, 1, 0)),
     "conv_transpose1d": lambda d: F.conv_transpose1d(d(2, 4, 9), d(4, 3, 4), d(6), 3, 1, 2, 2),
     "conv_transpose2d": lambda d: F.conv_transpose2d(d(2, 3, 4, 5), d(3, 2, 3, 2), d(2), 2, dilation=(1, 2)),
+    "conv2d_input": lambda d: torch.nn.grad.conv2d_input(
+        (2, 3, 5, 6), d.constant(4, 3, 3, 3), d.constant(2, 4, 3, 4)
+    ),
     "avg_pool2d": lambda d: F.avg_pool2d(d(2, 3, 8, 9), 3, 2, 1, ceil_mode=True),
     "avg_pool2d:unpadded": lambda d: F.avg_pool2d(d(2, 3, 8, 9), 3, 2, 1, count_include_pad=False),
     "adaptive_avg_pool2d": lambda d: F.adaptive_avg_pool2d(d(2, 3, 6, 10), 2),

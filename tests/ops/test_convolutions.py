@@ -114,6 +114,20 @@ def test_channels_stay_last(function):
         assert_same_bits(result.detach(), function(x, weight, padding=1))
 
 
+@pytest.mark.parametrize("area", [1, 5000, 2**21])
+def test_a_depthwise_convolution_with_its_channels_last(monkeypatch, area):
+    monkeypatch.setattr(convolving, "AREA", area)
+    rng, found = np.random.default_rng(0), []
+    x, weight, bias = (integers(rng, *shape) for shape in [(2, 19, 5, 6), (19, 1, 3, 3), (19,)])
+    for call in (ro.conv, F.conv2d):
+        leaves = [
+            each.detach().requires_grad_() for each in (x.to(memory_format=torch.channels_last), weight)
+        ]
+        result = call(*leaves, bias, padding=1, groups=19)
+        found.append((result.detach(), *torch.autograd.grad(result, leaves, result.detach())))
+    assert all(map(torch.equal, *found))
+
+
 def convolutions_three_ways(x_shape, weight_shape, padding, dilation):
     x, weight, rank = np.ones(x_shape, np.float32), np.ones(weight_shape, np.float32), len(x_shape) - 2
     y = ro.conv(x, weight, padding=padding, dilation=dilation)

@@ -91,6 +91,8 @@ def test_a_model_has_the_same_bits_and_the_same_counts_under_the_other_blocks():
         ("softmax", lambda x: x.softmax(0)),
         ("tile", lambda x: x.tile(2, 2, 2)),
         ("vecdot", lambda x: torch.linalg.vecdot(x, x)),
+        ("conv", lambda x: functional.conv1d(x[None], x[..., None])),
+        ("conv_transpose", lambda x: functional.conv_transpose1d(x[None], x[..., None])),
         ("gelu", functional.gelu),
         *((name, getattr(torch, name)) for name in ("sum", "mean", "std", "var", "exp", "rsqrt")),
     ],
@@ -189,6 +191,6 @@ def test_the_table_names_only_operators_that_both_sides_have():
     theirs = {names.call(name) for name in torch_private.operator_names()}
     assert set(names._OURS) <= theirs
     assert set(ro.supported()) - set(names._OURS.values()) == {
-        *("cast", "segment_sum", "segment_mean"),
+        *("cast", "conv_transpose", "segment_sum", "segment_mean"),
         *(name for name in ro.supported() if name.endswith("_grad")),
     }

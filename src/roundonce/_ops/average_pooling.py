@@ -112,7 +112,7 @@ class _Pooling(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype((*self.x.shape[: -len(self.size)], *self.size), self.dtype)
 
-    def order(self, strides: Callable[[Array], Shape]) -> Sequence[int] | None:
+    def order(self, strides: Callable[[Array], Shape]) -> list[int] | None:
         has_batch = len(self.x.shape) == len(self.size) + 2
         return channels_last_order(self.x.shape, strides(self.x)) if has_batch else None
 

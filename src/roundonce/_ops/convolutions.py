@@ -83,7 +83,7 @@ class _Convolution(Operation):
                     f"{found}, so with padding={self.padding} and dilation={self.dilation} no window fits"
                 )
 
-    def order(self, strides: Callable[[Array], Shape]) -> Sequence[int] | None:
+    def order(self, strides: Callable[[Array], Shape]) -> list[int] | None:
         x, weight = (channels_last_order(each.shape, strides(each)) for each in (self.x, self.weight))
         return x or weight
 
@@ -158,9 +158,16 @@ class _Convolution(Operation):
         return batch.on.moveaxis(result.reshape((*shape[:axis], batch.size, *shape[axis:])), axis, 0)
 
 
-def _per_axis(x: Array, **options: Ints) -> list[Shape]:
-    shapes = [as_shape(value, name) for name, value in options.items()]
-    return [each * (x.ndim - 2) if len(each) == 1 else each for each in shapes]
+def _per_axis(x: Array, value: Ints, name: str) -> Shape:
+    entries = as_shape(value, name)
+    return entries * (x.ndim - 2) if len(entries) == 1 else entries
+
+
+def _options(
+    x: Array, stride: Ints, padding: Ints, dilation: Ints, groups: int
+) -> tuple[Shape, Shape, Shape, int]:
+    steps, gaps = _per_axis(x, stride, "stride"), _per_axis(x, dilation, "dilation")
+    return steps, _per_axis(x, padding, "padding"), gaps, as_count(groups, "groups")
 
 
 class Conv(_Convolution, primitives=["matmul", "convert", "reduce"]):
@@ -193,8 +200,7 @@ def conv(
     >>> ro.conv(np.float16([[[2048, 1, 1, -2048]]]), np.float16([[[1, 1, 1]]])).tolist()
     [[[2050.0, -2046.0]]]
     """
-    options = _per_axis(x, stride=stride, padding=padding, dilation=dilation)
-    return Conv(x, weight, bias, dtype, *options, as_count(groups, "groups"))
+    return Conv(x, weight, bias, dtype, *_options(x, stride, padding, dilation, groups))
 
 
 class ConvTranspose(_Convolution, primitives=["matmul", "convert", "reduce"]):
@@ -238,10 +244,8 @@ def conv_transpose(
     >>> ro.conv_transpose(np.float16([[[1, 2]]]), np.float16([[[3, np.inf]]]), stride=2).tolist()
     [[[3.0, inf, 6.0, inf]]]
     """
-    *options, more = _per_axis(
-        x, stride=stride, padding=padding, dilation=dilation, output_padding=output_padding
-    )
-    return ConvTranspose(x, weight, bias, dtype, *options, as_count(groups, "groups"), more)
+    options = _options(x, stride, padding, dilation, groups)
+    return ConvTranspose(x, weight, bias, dtype, *options, _per_axis(x, output_padding, "output_padding"))
 
 
 class Convolution(_Convolution, counts_as="conv"):

@@ -131,14 +131,17 @@ def _tiles(shape: Shape, order: Sequence[int], most: int) -> Iterator[tuple[rang
     return itertools.product(*[cuts[axis] for axis in range(len(shape))])
 
 
-def _fastest(view: View) -> int:
-    return max(range(view.ndim), key=lambda axis: (min(view.shape[axis], _LONG), -abs(view.strides[axis])))
+def _fastest(view: View, first: int) -> int:
+    axes = range(first, view.ndim)
+    return max(axes, key=lambda axis: (min(view.shape[axis], _LONG), -abs(view.strides[axis])))
 
 
-def _following(view: View, *sets: Sequence[int]) -> list[int]:
+def _following(view: View, is_interleaved: bool, *sets: Sequence[int]) -> list[int]:
     """Order axes so that each set merges into one, and a copy to or from `view` follows its memory."""
-    fastest = _fastest(view)
-    return [axis for each in sorted(sets, key=lambda each: fastest in each) for axis in each]
+    if is_interleaved:
+        return [*itertools.chain(*sets), 0]
+    fastest = _fastest(view, 1)
+    return [0, *itertools.chain(*sorted(sets, key=lambda each: fastest in each))]
 
 
 def _buffer(call: Call, size: int, dtype: DType) -> Callable[[Shape, Sequence[int]], View]:
@@ -167,11 +170,12 @@ class _Multiplier:
         self._results = _buffer(call, min(self._area, results), first.out.dtype)
         self._weights = _buffer(call, weights, first.weight.dtype)
 
-    def _as_matrices(self, weight: View, summed: list[int], columns: list[int]) -> View:
-        is_merged = all(len(axes_of(weight.permute(each))) <= 1 for each in (summed, columns))
-        if is_merged and (weight.size == 1 or weight.dtype.size in [step for _, step in axes_of(weight)]):
+    def _as_matrices(self, weight: View, is_interleaved: bool, *sets: list[int]) -> View:
+        lines = [axes_of(weight.permute(each)) for each in sets]
+        steps = [weight.strides[0]] if is_interleaved else [step for line in lines for _, step in line]
+        if max(map(len, lines)) <= 1 and (weight.dtype.size in steps or not steps):
             return weight
-        copy = self._weights(weight.shape, _following(weight, [0], columns, summed))
+        copy = self._weights(weight.shape, _following(weight, is_interleaved, *sets))
         self._call.backend.convert(Convert(copy, weight))
         return copy
 
@@ -192,18 +196,21 @@ class _Multiplier:
         kept = 2 + len(sliding)
         terms, columns = weight.shape[1:kept], list(range(kept, out.ndim))
         whole = _windows(x, sliding, [*map(range, out.shape[2:kept])], [*map(range, terms[1:])])
-        fastest = _fastest(whole)
+        # Groups stay innermost only where each has one column, and there are enough to fill vectors.
+        width = math.prod(out.shape[kept:])
+        is_interleaved = width == 1 and out.shape[0] >= 2 * _LONG and _fastest(whole, 0) == 0
+        fastest = _fastest(whole, 0 if is_interleaved else 1)
         rows = sorted(range(1, kept), key=lambda axis: axis == fastest)
         summed = sorted(
             range(1, kept), key=lambda axis: (axis + kept - 1 == fastest, -abs(weight.strides[axis]))
         )
-        order = _following(whole, [0], rows, [axis + kept - 1 for axis in summed])
-        result_order = _following(out, [0], rows, columns)
-        weight = self._as_matrices(weight, summed, columns)
+        order = _following(whole, is_interleaved, rows, [axis + kept - 1 for axis in summed])
+        result_order = _following(out, is_interleaved, rows, columns)
+        weight = self._as_matrices(weight, is_interleaved, columns, summed)
 
         by_term = range(out.ndim, out.ndim + len(terms))
         labels = (*range(kept), *by_term), (0, *by_term, *columns), tuple(range(out.ndim))
-        most = self._area // max(math.prod(terms), math.prod(out.shape[kept:]))
+        most = self._area // max(math.prod(terms), width)
         for tile in _tiles(out.shape[:kept], [axis for axis in order if axis < kept], most):
             target = _cut(out, tile)
             windows = self._windows((*target.shape[:kept], *terms), order)

@@ -89,7 +89,7 @@ class Operation:
     def result(self) -> ShapeDtype:
         raise NotImplementedError
 
-    def order(self, strides: Callable[[Array], Shape]) -> Sequence[int] | None:
+    def order(self, strides: Callable[[Array], Shape]) -> list[int] | None:
         """Return how a fresh result's axes lie in memory, given a way to read the arrays' strides."""
         return memory_order(strides(self.data_array())) if self.keeps_order else None
 

@@ -74,7 +74,11 @@ def product_axes(plan: Matmul) -> ProductAxes:
     if rows is not _SINGLE:
         others.remove(rows)
     columns = _longest([axis for axis in others if axis[A] == 0])
-    if rows[0] * columns[0] > _FEW_RESULTS and run[0] * size_of(runs):
+    # Vectors whose batch lies side by side, as in a depthwise convolution, would be packed one by one.
+    is_interleaved = 1 in (rows[0], columns[0]) and any(
+        axis[0] >= _LONG_RUN and (axis[A], axis[B]) == (a.dtype.size, b.dtype.size) for axis in batch
+    )
+    if rows[0] * columns[0] > _FEW_RESULTS and run[0] * size_of(runs) and not is_interleaved:
         if columns is not _SINGLE:
             others.remove(columns)
         return ProductAxes(a, b, others, rows, columns, runs, run, False)

@@ -138,13 +138,13 @@ def _pool(function: Any, make: CaseGenerator) -> Case:
     def meaning() -> Array:
         result = np.zeros((*others, *size))
         for place in np.ndindex(*places):
-            box = [slice(max(start, 0), stop) for start, stop in map(bounds, axes, place)]
-            inside = np.zeros(lengths)[*box].size
+            box: Any = (..., *[slice(max(start, 0), stop) for start, stop in map(bounds, axes, place)])
+            inside = np.zeros(lengths)[box].size
             count = divisor or (math.prod(window) if window and counts_padding else inside)
             if is_forward:
-                result[..., *place] = wide(x)[..., *box].sum(tuple(range(-rank, 0))) / count
+                result[..., *place] = wide(x)[box].sum(tuple(range(-rank, 0))) / count
             else:
-                result[..., *box] += wide(x)[..., *place, *[None] * rank] / count
+                result[box] += wide(x)[..., *place, *[None] * rank] / count
         return result
 
     return Case(function, (x, size, window, stride, padding, counts_padding, divisor, dtype), {}, meaning)

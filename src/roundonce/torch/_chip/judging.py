@@ -68,11 +68,12 @@ def _type_name(tensors: list[Tensor]) -> str:
     return str(data.dtype).removeprefix("torch.")
 
 
-def _named(name: str, tensors: list[Tensor]) -> tuple[str, str | None]:
+def _named(name: str, args: Any, tensors: list[Tensor]) -> tuple[str, str | None]:
     """Return PyTorch's name for a call, and ours. A profile speaks of dense tensors only."""
     if any(each.layout != torch.strided for each in tensors):
         return f"{names.call(name)} (sparse)", None
-    return names.call(name), names.operator(name)
+    operator = names.operator(name)
+    return names.call(name), "conv_transpose" if operator == "conv" and args[6] else operator
 
 
 def _unjudged(proceed: _Proceed, args: Any, keywords: dict[str, Any]) -> Any:
@@ -98,7 +99,7 @@ def _judge(name: str, args: Any, keywords: dict[str, Any]) -> None:
     if source is not None:
         chip.check_support(names.call(name), "cast", _type_name([source]), place)
     elif node is None or (name in _ADDITIONS and len(tensors) == 2):  # autograd adds gradients up
-        chip.check_support(*_named(name, tensors), _type_name(tensors), place)
+        chip.check_support(*_named(name, args, tensors), _type_name(tensors), place)
     elif node.metadata.get(_LAST_PASS) != current_backward_pass():
         node.metadata[_LAST_PASS] = current_backward_pass()
         chip.check_support(names.gradient(node.name()), None, _type_name(tensors), place)
@@ -130,7 +131,7 @@ def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Judge a call before autograd sees it, and its gradient when that is taken, but none of their parts."""
     if not chip.is_checking() or not _are_real(tensors := _tensors(args, keywords)):
         return proceed(*args, **keywords)
-    (call, operator), first = _named(name, tensors), next_node_number()
+    (call, operator), first = _named(name, args, tensors), next_node_number()
     _judge(name, args, keywords)
     result = _unjudged(proceed, args, keywords)
     if next_node_number() > first:

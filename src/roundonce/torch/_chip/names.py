@@ -11,6 +11,7 @@ _SAME = """
 """
 _OTHERS = {
     "attention": "scaled_dot_product_attention",
+    "conv": "convolution",
     "cross_entropy": "cross_entropy_loss",
     "embedding_bag": "_embedding_bag _embedding_bag_forward_only",
     "index_put": "index_put _index_put_impl _unsafe_index_put",

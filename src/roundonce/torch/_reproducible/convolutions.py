@@ -90,8 +90,8 @@ def _define_pool(
     divisor: int | None = None,
 ) -> Operation:
     size = _pooled(f"avg_pool{rank}d", x, window, stride, padding, ceil_mode, counts_padding, divisor)[-rank:]
-    options = [(*each,) * (rank // len(each)) for each in (window, stride or window, padding)]
-    return AvgPool(x, size, *options, counts_padding, divisor or 0, _type_of(x))
+    sizes, steps, margins = ((*each,) * (rank // len(each)) for each in (window, stride or window, padding))
+    return AvgPool(x, size, sizes, steps, margins, counts_padding, divisor or 0, _type_of(x))
 
 
 def _define_adaptive_pool(rank: int, x: Tensor, size: Sizes) -> Operation:
