@@ -1,5 +1,7 @@
 """Under `reproducible`, torch.func's transforms give the bits of the plain calls, or are refused."""
 
+import functools
+
 import pytest
 import torch
 from support import assert_same_bits
@@ -15,12 +17,16 @@ CALLS = {
     "linear": functional.linear,
     "matmul": lambda x, w, b: torch.linalg.matmul(x, w) + b,
     "addmm": lambda x, w, b: torch.addmm(b, x, w),
+    "addmm with factors": lambda x, w, b: torch.addmm(b, x, w, alpha=3, beta=0.3),
     "addmv": lambda x, w, b: torch.addmv(b, w, x[0]),
     "baddbmm": lambda x, w, b: torch.baddbmm(b, x[None], w[None]),
+    "addbmm": lambda x, w, b: torch.addbmm(b, x.view(2, 4, 4), w.view(2, 4, 8)),
     "layer_norm": lambda x, w, b: functional.layer_norm(x, [8], w[0], b),
     "rms_norm": lambda x, w, b: functional.rms_norm(x, [8], b) + w[0],
     "attention": lambda x, w, b: functional.scaled_dot_product_attention(x[None], w[None], w[None] + b),
     "cross_entropy": lambda x, w, b: functional.cross_entropy(x + w[0] + b, LABELS),
+    "nll_loss": lambda x, w, b: functional.nll_loss((x + w[0] + b)[:3], LABELS[:3]),
+    "native_layer_norm": lambda x, w, b: torch.native_layer_norm(x, [8], w[0], None, 1e-5)[0] + b,
     "conv1d": lambda x, w, b: functional.conv1d(x[None], w.view(8, 4, 2), b),
     "group_norm": lambda x, w, b: functional.group_norm(x.T[None], 2, w[0], b),
     "prelu": lambda x, w, b: functional.prelu(functional.logsigmoid(x + w[0]), b),
@@ -72,6 +78,12 @@ def test_a_backward_pass_through_vmap_sums_over_the_batch_exactly(batches):
     )
 
 
+@pytest.mark.parametrize("name", ["linear", "conv1d", "mse_loss"])
+def test_functionalize(name, batches):
+    arrays = [each[0] for each in batches]
+    assert_same_bits(func.functionalize(CALLS[name])(*arrays), CALLS[name](*arrays))
+
+
 def test_autocast_has_its_turn(batches):
     x, w, b = (each.float() * 1.001 for each in batches)
     with torch.autocast("cpu", torch.bfloat16):
@@ -89,13 +101,7 @@ def test_forward_mode(batches):
         func.jvp(lambda x: functional.layer_norm(x, [8]), (x[0],), (x[1],))
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda x, w, b: torch.addmm(b, x, w, alpha=3),
-        lambda x, w, b: functional.scaled_dot_product_attention(x, w, w, dropout_p=0.5),
-    ],
-)
-def test_what_would_differ_is_refused(call, batches):
-    with pytest.raises(ro.UnsupportedError, match="under"):
-        torch.vmap(call, randomness="different")(*batches)
+def test_attention_with_dropout_is_refused(batches):
+    attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=0.5)
+    with pytest.raises(ro.UnsupportedError, match="dropout"):
+        torch.vmap(attend, randomness="different")(batches[0], batches[1], batches[1])

@@ -106,7 +106,7 @@ def has_tangent(array: torch.Tensor) -> bool:
 
 _TRANSFORMS = "torch.func under reproducible"
 _TRANSFORMS_KEY = _needed("torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode", _TRANSFORMS)
-_top_transform = _needed("torch._C._functorch.peek_interpreter_stack", _TRANSFORMS)
+_top_transform = _needed("torch._C._functorch.peek_interpreter_stack", "torch.func")
 
 
 def is_within_transform() -> bool:
@@ -119,6 +119,14 @@ def innermost_transform() -> str:
     """Return "Vmap", "Grad", "Jvp", "Functionalize" or nothing."""
     transform = _top_transform()
     return "" if transform is None else str(transform.key().name)
+
+
+_level_of = _needed("torch._C._functorch.maybe_get_level", _TRANSFORMS)
+
+
+def is_mapped(tensor: torch.Tensor) -> bool:
+    """Tell whether the innermost transform is a vmap that the tensor varies over."""
+    return innermost_transform() == "Vmap" and bool(_level_of(tensor) == _top_transform().level())
 
 
 _RULES = "gradients, compilation, patch and watch"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from roundonce._arrays import torch as frontend
-from roundonce._arrays.torch_private import tree_leaves, tree_map, tree_map_only
+from roundonce._arrays.torch_private import innermost_transform, tree_leaves, tree_map, tree_map_only
 from roundonce._autograd.torch_ops import (
     OPS,
     OPS_WITH_OUT,
@@ -32,7 +32,8 @@ class _PyTorch:
     in_dispatcher: bool = False  # where an autograd.Function cannot be called
 
     def apply(self, operation: Operation) -> Any:
-        if frontend.is_transformed() and not self.in_dispatcher:
+        # `functionalize` takes a custom op, but no autograd.Function.
+        if frontend.is_transformed() and not (self.in_dispatcher or innermost_transform() == "Functionalize"):
             call = _Call(operation.abstract(), current_settings())
             outputs = _Transformed.apply(call, *operation.arrays())  # type: ignore[no-untyped-call]
         else:

@@ -26,7 +26,7 @@ from roundonce._arrays import torch_private
 from roundonce._arrays.torch_private import saved_tensor_hooks, set_grad_enabled, without_torch_function
 from roundonce._dispatch.autograd_threads import inheriting
 from roundonce.torch import _operators
-from roundonce.torch._operators import BEFORE_BACKEND, BEFORE_TRANSFORMS, COMPOSITE
+from roundonce.torch._operators import BEFORE_BACKEND, BEFORE_TRANSFORMS, COMPOSITE, Remembered
 from roundonce.torch._pausing import is_paused
 
 StandIn: TypeAlias = Callable[..., Any]
@@ -147,6 +147,7 @@ class _Slot:
         self._is_kernel = not (key.startswith("Autograd") or key == BEFORE_TRANSFORMS or is_composite)
         self._own_key = torch_private.dispatch_key(key)
         self._library = torch_private.bare_library("IMPL", self._operator.namespace, "", __file__, 0)
+        self._entry = partial(_eager_entry(), self)
         self._replaces = key == BEFORE_TRANSFORMS or not (key == BEFORE_BACKEND or is_composite)
         self._original: Callable[..., Any] = (
             self._call_replaced
@@ -159,7 +160,7 @@ class _Slot:
     def register(self) -> None:
         if self._replaces:
             self._replaced = torch_private.get_kernel(self._name, self._own_key)
-        self._library.impl(self._name, self._own_key, partial(_eager_entry(), self), True)
+        self._library.impl(self._name, self._own_key, self._entry, True)
 
     def unregister(self) -> Any:
         """Return the kernel, since a thread may still be inside it, waiting for the interpreter."""
@@ -236,8 +237,13 @@ def _eager_entry() -> Callable[..., Any]:
 
 _slots: dict[tuple[str, str], _Slot] = {}  # those that are registered
 _recent_kernels: collections.deque[list[Any]] = collections.deque(maxlen=32)
-_is_composite, _is_kernel = map(_operators.remembered, (_operators.is_composite, _operators.is_kernel))
-_slot_for = _operators.remembered(_Slot)
+_exists = Remembered(lambda name: _operators.operator(name) is not None)
+_is_composite, _is_kernel = Remembered(_operators.is_composite), Remembered(_operators.is_kernel)
+
+
+@cache
+def _slots_under(key: str) -> Mapping[str, _Slot]:
+    return Remembered(partial(_Slot, key=key))
 
 
 def _withdraw(layer: int, places: list[tuple[str, str]]) -> None:
@@ -259,15 +265,15 @@ def _install(
         autograd = _operators.device_keys("Autograd")
         every_calls = {BEFORE_BACKEND, BEFORE_TRANSFORMS, *autograd}
         for name, stand_in in stand_ins.items():
-            if _operators.operator(name) is None:  # so nothing can call it
+            if not _exists[name]:  # so nothing can call it
                 continue
-            for key in keys or [BEFORE_BACKEND, *(autograd * _is_composite(name))]:
+            for key in keys or [BEFORE_BACKEND, *(autograd * _is_composite[name])]:
                 if not (key in every_calls or torch_private.has_kernel(name, key)):
                     continue
                 if slot := _slots.get((name, key)):
                     slot.chain = tuple(sorted([*slot.chain, (layer, stand_in)], key=lambda each: -each[0]))
                 else:
-                    slot = _slot_for(name, key)
+                    slot = _slots_under(key)[name]
                     slot.chain = ((layer, stand_in),)
                     slot.register()
                     _slots[name, key] = slot
@@ -314,10 +320,10 @@ def _catch_up() -> None:
             new = [
                 name
                 for name in names - follower.known
-                if (name, BEFORE_BACKEND) in _slots or _is_kernel(name)
+                if (name, BEFORE_BACKEND) in _slots or _is_kernel[name]
             ]
             follower.known |= names
-            chosen = {name: follower.choose(name) for name in new if not _is_composite(name)}
+            chosen = {name: follower.choose(name) for name in new if not _is_composite[name]}
             _install(follower.layer, {name: each for name, each in chosen.items() if each}, follower.places)
 
 

@@ -23,10 +23,15 @@ def operator(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
 
 
-def remembered(function: Callable[..., Answer]) -> Callable[..., Answer]:
-    """Keep a function's answers about PyTorch's own operators. Any other may be changed or deleted."""
-    keeping = functools.cache(function)
-    return lambda name, *rest: (keeping if name.startswith(_BUILT_IN) else function)(name, *rest)
+class Remembered(dict[str, Answer]):
+    """A function's answers, kept for PyTorch's own operators. Any other may be changed or deleted."""
+
+    def __init__(self, function: Callable[[str], Answer]) -> None:
+        self._function = function
+
+    def __missing__(self, name: str) -> Answer:
+        answer = self._function(name)
+        return self.setdefault(name, answer) if name.startswith(_BUILT_IN) else answer
 
 
 def label(name: str) -> str:

@@ -7,22 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundonce._arrays.torch_private import call_kernel, dispatch_key, innermost_transform, operator_names
+from roundonce._arrays.torch_private import call_kernel, dispatch_key, is_mapped, operator_names
 from roundonce._ops.products import Matmul
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import REPRODUCIBLE, StandIn, seen_by
 from roundonce.torch._reproducible.operands import FLOATS, one_type
 from roundonce.torch._reproducible.refusing import UncoveredError
-from roundonce.torch._reproducible.routing import routed
+from roundonce.torch._reproducible.routing import Function, routed
 from roundonce.torch._whole import applied
 
 # Composite operators that call one of ours. We spell them out, so that their parts come before a transform.
 _LEADING_TO_OURS = """
     _batch_norm_impl_index _convolution_mode adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d conv1d conv2d
-    conv3d conv_transpose1d conv_transpose2d conv_transpose3d gru gru_cell inner instance_norm kl_div
-    linalg_matmul linalg_matrix_power log_sigmoid lstm lstm_cell matrix_power prelu rnn_relu rnn_relu_cell
-    rnn_tanh rnn_tanh_cell selu selu_ special_erfinv special_exp2 special_log1p special_logit special_xlogy
+    conv3d conv_transpose1d conv_transpose2d conv_transpose3d gru inner instance_norm kl_div linalg_matmul
+    linalg_matrix_power log_sigmoid lstm matrix_power nll_loss nll_loss2d nll_loss_nd prelu rnn_relu
+    rnn_relu_cell rnn_tanh rnn_tanh_cell selu selu_ special_exp2 special_erfinv special_logit special_xlogy
 """
+# vmap's own rules for these kernels round between their steps.
+_SPLIT_BY_VMAP = """
+    addbmm addmm addmv baddbmm native_layer_norm native_layer_norm_backward nll_loss2d_backward
+    nll_loss2d_forward nll_loss_backward nll_loss_forward
+"""
+_RANKS = {"aten::addmm": (2, 2), "aten::addmv": (2, 1), "aten::baddbmm": (3, 3)}  # of their factors
 
 
 def _spelled_out(name: str) -> StandIn:
@@ -34,21 +40,38 @@ def _spelled_out(name: str) -> StandIn:
     return stand_in
 
 
-def _with_addend(
-    ranks: tuple[int, int], add: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1
-) -> Any:
-    """vmap would round the product before it adds."""
-    if innermost_transform() != "Vmap" or a.dtype not in FLOATS:
+class _EachAlone(torch.autograd.Function):
+    """Only its rule for vmap ever runs. The transforms further out see the calls that the rule makes."""
+
+    @staticmethod
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], call: Function, *args: Any) -> Any:
+        columns = [
+            each.unbind(axis) if isinstance(axis, int) else [each] * info.batch_size
+            for each, axis in zip(args, in_dims[1:], strict=True)
+        ]
+        if not (results := [call(*example) for example in zip(*columns, strict=True)]):
+            raise UncoveredError("it is under vmap, with no examples")
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return tuple(
+            [None if each[0] is None else torch.stack(each) for each in zip(*results, strict=True)]
+        ), 0
+
+
+def _under_vmap(name: str, /, *args: Any, **keywords: Any) -> Any:
+    if not any(is_mapped(each) for each in args if isinstance(each, Tensor)) or args[0].dtype not in FLOATS:
         return None
-    one_type(a, b, add)
-    if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2]:
-        raise UncoveredError("the factors do not fit")
-    if alpha != 1 or beta not in (0, 1):
-        raise UncoveredError("under vmap, alpha must be 1, and beta 0 or 1")
-    return applied(Matmul(a, b, add if beta else torch.zeros_like(add), FLOATS[a.dtype]))
-
-
-_RANKS = {"aten::addmm": (2, 2), "aten::addmv": (2, 1), "aten::baddbmm": (3, 3)}
+    if name in _RANKS and not keywords:
+        add, a, b = args
+        one_type(a, b, add)
+        if (a.ndim, b.ndim) == _RANKS[name] and a.shape[:-2] == b.shape[:-2]:
+            return applied(Matmul(a, b, add, FLOATS[a.dtype]))
+    call = functools.partial(_operators.operator(name), **keywords)
+    return seen_by(REPRODUCIBLE, _EachAlone.apply, call, *args)
 
 
 @functools.cache
@@ -59,8 +82,10 @@ def _own() -> dict[str, StandIn]:
         for name in operator_names()
         if _operators.label(name) in labels and _operators.is_composite(name)
     ]
-    products = {name: routed(name, functools.partial(_with_addend, ranks)) for name, ranks in _RANKS.items()}
-    return {name: _spelled_out(name) for name in leading} | products
+    split = [f"aten::{each}" for each in _SPLIT_BY_VMAP.split()]
+    return {name: _spelled_out(name) for name in leading} | {
+        name: routed(name, functools.partial(_under_vmap, name)) for name in split
+    }
 
 
 def before_transforms(before_autograd: Mapping[str, StandIn]) -> dict[str, StandIn]:
