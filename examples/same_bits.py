@@ -1,6 +1,6 @@
 """Train a small language model from a seed, and print a fingerprint that is the same on any machine.
 
-python examples/same_bits.py [gpt2|llama|bert] [--stock]
+python examples/same_bits.py [gpt2|llama|bert] [--stock] [--device cuda]
 
 It needs `pip install transformers==5.27.1`, since another release may define the models differently, and
 downloads nothing. With --stock it runs plain PyTorch, whose bits depend on the processor.
@@ -8,6 +8,8 @@ downloads nothing. With --stock it runs plain PyTorch, whose bits depend on the 
 
 import argparse
 import contextlib
+import os
+from unittest import mock
 
 import torch
 import transformers
@@ -38,9 +40,9 @@ MODELS = {
 }
 
 
-def start(name, dtype=torch.bfloat16):
+def start(name, dtype=torch.bfloat16, device="cpu"):
     torch.manual_seed(0)
-    model = MODELS[name]().to(dtype).train()
+    model = MODELS[name]().to(device, dtype).train()
     return model, torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
@@ -54,10 +56,14 @@ def draw_batch(is_masked):
     return {"input_ids": ids.masked_fill(hidden, 0), "labels": ids.masked_fill(~hidden, -100)}
 
 
+# transformers shares Llama's key heads in one of two ways, by the accelerators that the machine has. Their
+# gradients are other sums, so pin one.
+@mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1")
 def train(model, optimizer, steps=STEPS):
     losses = []
     for _ in range(steps):
-        loss = model(**draw_batch(isinstance(model, transformers.BertForMaskedLM))).loss
+        batch = draw_batch(isinstance(model, transformers.BertForMaskedLM))
+        loss = model(**{name: each.to(model.device) for name, each in batch.items()}).loss
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -66,9 +72,9 @@ def train(model, optimizer, steps=STEPS):
     return losses
 
 
-def main(name="gpt2", stock=False):
+def main(name="gpt2", stock=False, device="cpu"):
     with contextlib.nullcontext() if stock else roundonce.torch.reproducible():
-        model, optimizer = start(name)
+        model, optimizer = start(name, device=device)
         losses = train(model, optimizer)
     print(f"{name}: loss {losses[0]:.3f} to {losses[-1]:.3f} in {STEPS} steps")
     print(roundonce.torch.fingerprint(model, optimizer))
@@ -78,5 +84,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", nargs="?", choices=MODELS, default="gpt2")
     parser.add_argument("--stock", action="store_true", help="run without roundonce")
+    parser.add_argument("--device", default="cpu", help="where to train, such as cuda (default: cpu)")
     transformers.logging.set_verbosity_error()
     main(**vars(parser.parse_args()))

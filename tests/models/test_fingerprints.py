@@ -26,7 +26,7 @@ RECORDED = {
     "llama": "c746bc06bd4cb3de964ce1b264170a35a15ae8e367d81c33e4145d370db50a01",
     "bert": "272e7c6654ec6695e2621061511bc08d83b80c3739b6936965e21815042ba7a2",
     "float32": "a848ba78f88fe33e6e76148332c82fec76a5444aa68de598fab8dd984da09abc",
-    "autocast": "3bd5e15168daab452651dcd0842f93e09859db917cbb0a74238b5beafa177d3d",
+    "autocast": "0bec0eb63f2d07181a9f2694516f858d46fd2622ada04ea72974caff170c9b88",
     "graph": "b4031886b15ae6a866bb2c8c5ed994d27f8a3e16019f5fad04595b4851d65184",
 }
 EACH_MODEL = pytest.mark.parametrize("name", example.MODELS)

@@ -206,7 +206,7 @@ class TestInvariance:
 
     def test_autocast_stays_out_of_the_operators_that_it_does_not_list(self):
         a, b = torch.randn(2, 5)
-        calls = [lambda: torch.inner(a, b), lambda: torch.addr(a, a, b)]
+        calls = [lambda: torch.inner(a, b), lambda: torch.tensordot(a, b, 1)]
         with torch.autocast("cpu", torch.bfloat16):
             found = tuple(call() for call in calls)
         assert_same_bits(found, tuple(call() for call in calls))

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import roundonce as ro
 from roundonce.torch import reproducible
-from roundonce.torch._reproducible import casts
+from roundonce.torch._reproducible import casts, literals
 
 E4M3, HALF, BFLOAT = torch.float8_e4m3fn, torch.float16, torch.bfloat16
 # Just past a tie, by less than float32 sees. Rounded twice, each gives 1.
@@ -164,6 +164,32 @@ def test_a_python_number_goes_through_float32(route, monkeypatch):
     monkeypatch.setattr(casts, "settled", lambda *args: handed.append(settle(*args)) or handed[-1])
     assert NUMBERS[route](torch.zeros(2, dtype=HALF), number).eq(1).all()
     assert 1 + 2**-11 in handed
+
+
+def test_the_bindings_are_handed_rounded_numbers_where_they_would_round_otherwise(monkeypatch):
+    number, settle, handed = 1 + 2**-11 + 2**-40, casts.settled, []
+    x, stock = torch.zeros(2, dtype=HALF), torch.tensor
+    literals._does_pytorch_differ()
+    monkeypatch.setattr(literals, "_does_pytorch_differ", lambda: True)
+    monkeypatch.setattr(casts, "settled", lambda *args: handed.append(settle(*args)) or handed[-1])
+    with literals.literals_through_float32():
+        for build in (
+            lambda: torch.tensor([[number], (number,)], dtype=HALF),
+            lambda: torch.tensor([doubles(number)[0]], dtype=HALF),
+            lambda: torch.tensor(data=number, dtype=HALF),
+            lambda: torch.as_tensor([number], dtype=HALF),
+            lambda: torch.asarray([number], dtype=HALF),
+            lambda: x.new_tensor([number]),
+            lambda: assigned(x, 0, number)[0],
+        ):
+            handed.clear()
+            assert build().eq(1).all()
+            assert 1 + 2**-11 in handed
+        assert x.new_tensor([number], dtype=torch.float64).item() == number
+        assert torch.tensor([500, -1e9], dtype=E4M3).float().tolist() == [448, -448]
+        with torch.device("meta"):
+            assert torch.tensor([1.0]).is_meta
+    assert torch.tensor is stock
 
 
 def test_pytorchs_errors_stay():

@@ -208,6 +208,10 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def version(tensor: torch.Tensor) -> int:
     """Autograd counts the writes to a tensor."""
     return tensor._version
@@ -302,4 +306,6 @@ FOR_PATCH = (
 FOR_WATCH = (*FOR_PATCH, next_node_number, _node_number)
 FOR_DDP_HOOK = (current_backward_pass, after_backward_pass, *FOR_THREAD_STATE)
 
+# Modules of torch.optim ask these whether to take an optimiser's, or an average's, `foreach` form.
+DEFAULT_FORM, FOREACH_DEVICES = "_default_to_fused_or_foreach", "_get_foreach_kernels_supported_devices"
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"  # in torch.nn.init

@@ -63,8 +63,11 @@ def written(name: str) -> tuple[tuple[int, str], ...]:
     )
 
 
+def device_types() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ["cpu", *([accelerator.type] if accelerator else [])]
+
+
 def device_keys(prefix: str) -> list[str]:
     """Return a dispatch key, such as "Autograd", for each kind of device that this machine has."""
-    accelerator = torch.accelerator.current_accelerator()
-    devices = ["cpu", *([accelerator.type] if accelerator else [])]
-    return [f"{prefix}{torch_private.key_of_device(device)}" for device in devices]
+    return [f"{prefix}{torch_private.key_of_device(device)}" for device in device_types()]

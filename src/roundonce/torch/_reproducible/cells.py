@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from roundonce.torch._reproducible.refusing import UncoveredError
-from roundonce.torch._reproducible.routing import Function, composed, without_autocast
+from roundonce.torch._reproducible.routing import Function, composed
 
 
 def _check(gates: int, x: Tensor, states: list[Tensor], w_ih: Tensor, w_hh: Tensor) -> None:
@@ -48,6 +48,6 @@ def _gru(
 
 
 COMPOSITES: dict[str, Function] = {
-    "lstm_cell": composed(without_autocast(_lstm)),
-    "gru_cell": composed(without_autocast(_gru)),
+    "lstm_cell": composed(_lstm),
+    "gru_cell": composed(_gru),
 }

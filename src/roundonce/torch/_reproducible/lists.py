@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from roundonce.torch._dispatcher import REPRODUCIBLE, StandIn, seen_by
+from roundonce.torch._reproducible.routing import without_autocast
 
 PREFIX = "_foreach_"
 _OTHER_NAMES = {
@@ -35,6 +36,10 @@ def looping(packet: str) -> StandIn | None:
     if (plain := _plain(name)) is None:
         return None
 
+    @without_autocast
+    def loop(first: Tensor, columns: list[list[Any]], keywords: dict[str, Any]) -> list[Any]:
+        return [seen_by(REPRODUCIBLE, plain, *row, **keywords) for row in zip(*columns, strict=True)]
+
     def stand_in(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         if name.startswith("addc") and isinstance(args[-1], Tensor):  # one number for each tensor
             args = (*args[:-1], args[-1].tolist())
@@ -42,7 +47,8 @@ def looping(packet: str) -> StandIn | None:
         if others or not count:
             return proceed(*args, **keywords)  # which says what is wrong
         columns = [each if isinstance(each, list) else [each] * count for each in args]
-        results = [seen_by(REPRODUCIBLE, plain, *row, **keywords) for row in zip(*columns, strict=True)]
+        tensors = next(each for each in args if isinstance(each, list) and isinstance(each[0], Tensor))
+        results = loop(tensors[0], columns, keywords)
         return None if name.endswith("_") else results
 
     return stand_in

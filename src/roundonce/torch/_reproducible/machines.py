@@ -10,10 +10,12 @@ from torch import Tensor
 
 from roundonce._dispatch.catalogue import default_for
 from roundonce.torch._dispatcher import StandIn
+from roundonce.torch._reproducible.names import is_among
 from roundonce.torch._reproducible.refusing import refuse
 
 _SMALLEST_NORMAL = sys.float_info.min
 _GRAIN = 32768  # elements, which PyTorch gives to one thread
+_FINE_GRAINED = ("ceil", "floor")  # and of its functions with a smaller share, these tell a subnormal from 0
 
 
 class _ThreadState(threading.local):
@@ -33,13 +35,13 @@ def _do_workers_flush() -> bool:
     return False
 
 
-def _complaint(tensors: list[Tensor]) -> str | None:
+def _complaint(tensors: list[Tensor], grain: int) -> str | None:
     if not _SMALLEST_NORMAL / 2:  # Python's floats are in this thread's mode too
         return "this thread flushes subnormals to zero: call torch.set_flush_denormal(False)"
     for each in tensors:
         if each.is_cpu:
-            # Small tensors must not start the pool, in which a forked child would hang.
-            if each.numel() > _GRAIN // 16 and _do_workers_flush():
+            # Start the pool only where PyTorch would, since a forked child hangs in it.
+            if each.numel() > grain and _do_workers_flush():
                 return "PyTorch's threads flush subnormals: start again without set_flush_denormal(True)"
         elif not (each.is_cuda or each.is_meta or default_for(each.device.type, "PyTorch")):
             return f"roundonce has no back end for {each.device.type} devices: move it to the CPU"
@@ -47,7 +49,7 @@ def _complaint(tensors: list[Tensor]) -> str | None:
 
 
 def on_known_machines(name: str, stand_in: StandIn) -> StandIn:
-    is_copy = name == "aten::copy_"
+    is_copy, grain = name == "aten::copy_", _GRAIN // 16 if is_among(_FINE_GRAINED, name) else _GRAIN
 
     def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         tensors = []
@@ -58,7 +60,7 @@ def on_known_machines(name: str, stand_in: StandIn) -> StandIn:
                 tensors += [part for part in each if isinstance(part, Tensor)]
         # Bytes may move anywhere.
         is_move = is_copy and len(tensors) == 2 and tensors[0].dtype is tensors[1].dtype
-        if not is_move and (complaint := _complaint(tensors)):
+        if not is_move and (complaint := _complaint(tensors, grain)):
             refuse(name, tensors, complaint)
         return stand_in(proceed, *args, **keywords)
 

@@ -32,11 +32,13 @@ def composed(function: Function) -> Function:
 
 
 def without_autocast(function: Function) -> Function:
-    """Autocast has had its turn at the operator, and must not change the products that it is written in."""
+    """Autocast has had its turn at the operator, and must not change the steps that it is written in."""
 
     @functools.wraps(function)
     def plain(x: Tensor, *args: Any, **keywords: Any) -> Any:
-        with torch.autocast(x.device.type, enabled=False):
+        if not (torch.amp.is_autocast_available(kind := x.device.type) and torch.is_autocast_enabled(kind)):
+            return function(x, *args, **keywords)
+        with torch.autocast(kind, enabled=False):
             return function(x, *args, **keywords)
 
     return plain
