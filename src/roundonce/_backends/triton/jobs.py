@@ -50,7 +50,7 @@ def format_of(dtype: DType) -> Constant:
     return row if triton.knobs.runtime.interpret else tl.constexpr(row)  # the interpreter unwraps nothing
 
 
-@torch.overrides.wrap_torch_function(lambda memory, count: (memory,))  # type: ignore[untyped-decorator]
+@torch.overrides.wrap_torch_function(lambda memory, count: (memory,))
 def _skip(memory: torch.Tensor, count: int) -> torch.Tensor:
     """A capture takes this for one step, since a replay's tensor may lie elsewhere in its storage."""
     return memory.as_strided((1,), (1,), memory.storage_offset() + count)
@@ -136,7 +136,7 @@ class Taken(NamedTuple):
     """The parts of unrounded sums that have been found so far, which a kernel takes away from the sums."""
 
     first: Array  # laid out as the job's `out`
-    count: Count
+    parts: Count
     step: Count  # in elements, to the next part
     end: Constant = END
 

@@ -23,6 +23,7 @@ from roundonce.torch._reproducible.operands import (
     device_of,
     fused,
     narrow_name,
+    placed,
     replayed,
 )
 from roundonce.torch._reproducible.refusing import UncoveredError
@@ -36,7 +37,7 @@ def _computed(formula: str, dtype: torch.dtype, *operands: Operand, out: Tensor 
         return fused(formula, dtype, *operands, out=out)
     # Each of these steps is a kernel of its own, so PyTorch has nothing to fuse.
     device = device_of(operands)
-    return FORMULAS[formula](*[torch.as_tensor(each, dtype=dtype, device=device) for each in operands])
+    return FORMULAS[formula](*[placed(each, device, dtype) for each in operands])
 
 
 def _type_unless_plain(x: Any, y: Any) -> torch.dtype | None:
@@ -81,7 +82,7 @@ def _with_remainder(part: str, x: Any, y: Any) -> Any:
     if (dtype := torch.result_type(x, y)) in INTEGERS:
         return None
     narrow_name(dtype)
-    a, b = (torch.as_tensor(each, dtype=torch.float32, device=device_of((x, y))).double() for each in (x, y))
+    a, b = (placed(each, device_of((x, y)), torch.float32).double() for each in (x, y))
     rest = a.fmod(b)
     is_past = (rest != 0) & ((rest < 0) != (b < 0)) & (part in ("floor", "remainder"))
     if part in ("fmod", "remainder"):
@@ -130,7 +131,7 @@ def _pow(x: Any, exponent: Any, *, out: Tensor | None = None) -> Any:
     if not isinstance(x, Tensor):
         return run(PowWithNumber(exponent.to(dtype), float(x), True, narrow_name(dtype)))
     name, device = narrow_name(dtype), device_of((x, exponent))
-    return run(Pow(x.to(device, torch.float32), exponent.to(device, torch.float32), name))
+    return run(Pow(placed(x, device, torch.float32), placed(exponent, device, torch.float32), name))
 
 
 def _real_only(x: Tensor) -> None:

@@ -113,7 +113,7 @@ def _scatter_reduce(
     if isinstance(source, complex):
         return None
     if not isinstance(source, Tensor):
-        source = torch.tensor(source, dtype=torch.float64, device=x.device).to(x.dtype).expand(index.shape)
+        source = torch.full((), source, dtype=torch.float64, device=x.device).to(x.dtype).expand(index.shape)
 
     def compute(wanted: torch.dtype) -> Tensor:
         base, ids, terms = map(_with_axis, (x, index, source))

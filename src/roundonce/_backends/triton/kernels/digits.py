@@ -134,7 +134,7 @@ def _take_away_parts(
     PART: tl.constexpr = job.out.dtype
     first, parts = (
         offset_of(row, job.out.rows) + is_live.to(row.dtype) * 0,
-        number_in(job.taken.count, row.dtype),
+        number_in(job.taken.parts, row.dtype),
     )
     k = parts * 0
     while k < parts:
