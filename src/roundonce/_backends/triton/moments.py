@@ -27,8 +27,7 @@ def _interval(
 ) -> tuple[Value, ...]:
     spread = squares if statistic == "norm" else squares - total * total / count
     ends = [spread - squares * error, spread + squares * error]
-    ends = [where(squares < math.inf, where(each < 0, 0, each) / freedom, spread) for each in ends]
-    return tuple([each if statistic == "var" else each.apply("square_root") for each in ends])
+    return tuple([where(squares < math.inf, where(each < 0, 0, each) / freedom, spread) for each in ends])
 
 
 def _dense(view: View) -> torch.Tensor:
@@ -78,7 +77,12 @@ def moments(plan: Moments) -> None:
             reduce(Reduce(total, sources[0]))
         numbers = count, 1 if plan.statistic == "norm" else count - plan.ddof, _ERROR * len(sources)
         bounds = formula(_interval, _ARRAY, _ARRAY, _NUMBER, _NUMBER, _NUMBER, statistic=plan.statistic)
-        evaluate(Evaluate(bounds, ends, (squares, total), numbers))
+        wide = tuple([empty(out.shape, FLOAT64, device) for _ in ends])
+        evaluate(Evaluate(bounds, wide, (squares, total), numbers))
+        for end, value in zip(ends, wide, strict=True):
+            if plan.statistic != "var":
+                value.owner.sqrt_()  # formulas have no root in float64
+            convert(Convert(end, value))
         is_undecided = low != high
     if is_undecided.any().item():
         places = is_undecided.nonzero().flatten()
