@@ -194,3 +194,29 @@ def test_examples_that_run_one_by_one_keep_the_bits_of_a_float8_nan(wrap):
     exponents = jnp.full(2, 0.5, jnp.float8_e5m2)
     expected = ro.cast(np.full(2, np.nan), "float8_e5m2")
     assert_same_bits(np.asarray(wrap(jax.vmap(gradient))(exponents)), expected)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["exponent", "base"])
+@pytest.mark.parametrize(("number", "x64"), [(3, False), (1.5, False), (5001.0, False), (1 / 3, True)])
+def test_a_number_in_pow_means_the_same_as_an_argument_of_jit(number, x64, order):
+    def power(x, number):
+        result, pull = jax.vjp(lambda x: ro.pow(*(x, number)[::order]), x)
+        return result, *pull(x), jax.vmap(lambda each: ro.pow(*(each, number)[::order]))(x)
+
+    with jax.enable_x64(x64), ro.use(backend="reference"):
+        for dtype in jnp.bfloat16, jnp.float32:
+            x = jnp.linspace(1, 30, 20).astype(dtype)
+            assert_same_bits(*(tuple(map(np.asarray, each(x, number))) for each in (jax.jit(power), power)))
+
+
+def test_a_number_that_jit_has_rounded_is_refused_in_pow():
+    x, rounded = jnp.full(2, 1000.0), jnp.float32(0.1)
+    for function in ro.pow, jax.vmap(ro.pow, (0, None)):
+        with pytest.raises(
+            jax.errors.JaxRuntimeError, match="exponent is a Python number that jit has rounded"
+        ):
+            jax.jit(function)(x, 0.1).block_until_ready()
+    expected = ro.pow(x, rounded).tolist()
+    assert jax.jit(ro.pow)(x, rounded).tolist() == expected
+    assert jax.jit(lambda x, count: ro.pow(x, 1 / count))(x, 10).tolist() == expected
+    assert jax.grad(lambda number: ro.pow(x, number)[0])(0.1) == jax.grad(lambda y: ro.pow(x, y)[0])(rounded)

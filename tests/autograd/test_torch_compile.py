@@ -19,6 +19,7 @@ from roundonce._ops.moments import Spread
 from roundonce._ops.operation import OPERATIONS, Operation
 from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
+from roundonce._ops.powers import PowWithScalar
 from roundonce._ops.scaled import ScaledContraction
 from roundonce.testing._cases.record import internal
 
@@ -71,6 +72,7 @@ def op_calls():
         torch.vmap(ro.embedding)(ids[None], x[None])
         ro.cast(x, "float16", saturate=True)
         ro.embedding_bag(ids[None], x, sparse=True).sum().backward()
+        internal(PowWithScalar)(x, ids[0], False, False, "float32")
         internal(Spread)(x, (0,), False, 1, "float32", "var")
         internal(ScaledContraction)(x, x, x[0], "float32", (0, 1), (0, 1), (1,), (3,), "matmul", 3.0, 2.0)
         internal(AvgPool)(x, (2,), (2,), (1,), (0,), True, 0, "float32").sum().backward()

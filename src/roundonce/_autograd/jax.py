@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from roundonce._autograd.jax_numbers import with_numbers
 from roundonce._autograd.jax_running import Call, run_compiled, run_now
 from roundonce._autograd.jax_sharding import agreeing, result_types
 from roundonce._core.arguments import Shape
@@ -185,7 +186,7 @@ mlir.register_lowering(_derivative, _refuse_forward_mode)
 def call(operation: Operation, out: Array | None) -> Any:
     if out is not None:
         raise TypeError("out cannot be used with JAX, whose arrays never change")
-    operation = adopt(operation, None, Widest(*map(_narrowed, Widest())))
+    operation = adopt(with_numbers(operation), None, Widest(*map(_narrowed, Widest())))
     for name in operation.names(Kind.TYPE):
         if _narrowed(dtype := vars(operation)[name]) != dtype:
             raise TypeError(f"{name} is {dtype}, which JAX has only with jax_enable_x64 switched on")

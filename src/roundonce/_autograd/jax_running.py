@@ -11,6 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from numpy.typing import NDArray
 
 from roundonce._arrays.jax import NAME
+from roundonce._autograd.jax_numbers import refuse_rounded
 from roundonce._autograd.jax_sharding import placement
 from roundonce._core.dtypes import BY_NAME
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
@@ -56,6 +57,7 @@ class Call:
 
 def _fill(call: Call, outputs: Sequence[NDArray[Any]], arrays: Sequence[Any]) -> None:
     operation = call.on([np.asarray(array) for array in arrays])
+    refuse_rounded(operation)
     with applying(call.settings):
         if operation.result_count == 1:
             run(operation, outputs[0])

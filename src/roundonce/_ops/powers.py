@@ -6,15 +6,16 @@ from typing import Any
 from roundonce._core.arguments import as_number, is_number
 from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
 from roundonce._core.formulas import Value, by_base, by_exponent, function, tabulable
-from roundonce._core.shape_dtype import Array, ShapeDtype
+from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
 from roundonce._ops.batching import Batch, at_rank
 from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, broadcast_shape, check_float_result, wider_type
+from roundonce._ops.cast import Cast
+from roundonce._ops.checks import Widest, broadcast_shape, check_float_result, check_narrow, wider_type
 from roundonce._ops.evaluating import evaluate, sum_into, terms_for
 from roundonce._ops.functions import Elementwise
 from roundonce._ops.gradients import Backward
-from roundonce._ops.kinds import Flag, Floats, Names, Number, Type
+from roundonce._ops.kinds import Data, Flag, Floats, Names, Number, Type
 from roundonce._ops.operation import Framework, Gradients, Operation
 
 
@@ -42,6 +43,11 @@ def _gradients(x: Value, exponent: Value, grad: Value) -> tuple[Value, Value]:
 
 def _square_gradient(x: Value, grad: Value) -> Value:
     return grad * (2 * x)
+
+
+def _broadcasting(operation: Operation, batch: Batch) -> Array:
+    rank = len(operation.result().shape)
+    return batch.on.apply(operation.map_arrays(lambda each, *_: batch.each(each, at_rank(each.shape, rank))))
 
 
 class Pow(Operation, primitives=["evaluate"]):
@@ -72,8 +78,7 @@ class Pow(Operation, primitives=["evaluate"]):
         return PowGrad(self.x, self.exponent, grads[0], tuple(wanted)).by_name(on)
 
     def vmap(self, batch: Batch) -> Array:
-        rank = len(self.result().shape)
-        return batch.on.apply(self.map_arrays(lambda each, *_: batch.each(each, at_rank(each.shape, rank))))
+        return _broadcasting(self, batch)
 
 
 class PowGrad(Backward, counts_as="pow"):
@@ -129,6 +134,41 @@ class PowWithNumberGrad(Elementwise, counts_as="pow"):
             evaluate(call, _square_gradient, [result], result.shape, self.x, self.grad)
         else:
             evaluate(call, _gradients, [result, None], result.shape, self.x, self.number, self.grad)
+
+
+class PowWithScalar(Operation, counts_as="pow"):
+    """`PowWithNumber` for a number that a framework carries in an array of any type."""
+
+    x: Floats
+    number: Data
+    is_base: Flag
+    is_doubted: Flag  # whether the framework may have rounded it
+    dtype: Type
+
+    is_linear = False
+
+    def _as_pow(self, number: Array) -> Pow:
+        return Pow(number, self.x, self.dtype) if self.is_base else Pow(self.x, number, self.dtype)
+
+    def check(self, dtype: str) -> None:
+        check_narrow(type_name(self.x), "exponent" if self.is_base else "x")
+        check_narrow(dtype, "dtype")
+        check_float_result("pow", dtype)
+
+    def result(self) -> ShapeDtype:
+        return self._as_pow(self.number).result()
+
+    def plan(self, call: Call, result: View) -> None:
+        self._as_pow(self.number).plan(call, result)
+
+    def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
+        names = {"x": "exponent", "number": "x"} if self.is_base else {"x": "x", "number": "exponent"}
+        power = self._as_pow(on.apply(Cast(self.number, "float32")))  # as the gradient's formula takes it
+        found = power.vjp(on, [names[each] for each in wanted], *grads)
+        return {each: on.apply(Cast(found[names[each]], type_name(vars(self)[each]))) for each in wanted}
+
+    def vmap(self, batch: Batch) -> Array:
+        return _broadcasting(self, batch)
 
 
 def pow(x: Any, exponent: Any, *, dtype: Any = None, out: Array | None = None) -> Pow | PowWithNumber:

@@ -10,12 +10,13 @@ import roundonce as ro
 from roundonce._core.dtypes import DType
 from roundonce._core.formulas import FUNCTIONS
 from roundonce._ops.functions import FunctionGrad
-from roundonce._ops.powers import PowGrad, PowWithNumberGrad
+from roundonce._ops.powers import PowGrad, PowWithNumberGrad, PowWithScalar
 from roundonce.testing._cases.columns import Column
 from roundonce.testing._cases.derived import gradient_record
-from roundonce.testing._cases.record import Form, Record
+from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._generator import Case, CaseGenerator
 
+_pow_with_scalar = internal(PowWithScalar)
 _UNARY = [name for name in FUNCTIONS if name != "pow"]
 _MOST_ELEMENTS = 300
 _NUMBERS = [2, 3, 0.5, -1, -0.5, 1 / 3, 0, 1, 10.0, -2.0, 1e300, math.inf, math.nan]
@@ -35,6 +36,12 @@ def _with_number(make: CaseGenerator) -> Case:
     make.at_most(_MOST_ELEMENTS)
     pair = make.data(make.shape()), make.pick(_NUMBERS)
     return Case(ro.pow, pair[:: make.pick([1, 1, -1])], {"dtype": make.narrow_type()})
+
+
+def _with_scalar(make: CaseGenerator) -> Case:
+    make.at_most(_MOST_ELEMENTS)
+    x, number = make.data(make.shape()), np.array(make.pick(_NUMBERS))
+    return Case(_pow_with_scalar, (x, number, make.pick([False, True]), False, make.narrow_type()), {})
 
 
 def _power(make: CaseGenerator) -> Case:
@@ -65,6 +72,9 @@ def _record(name: str) -> Record:
 _UNARY_RECORDS = list(map(_record, _UNARY))
 _POWER = Form(ro.pow, lambda x, _: (x, x), {"": "x**x"}, data=sixteenths)
 _CUBE = Form(ro.pow, lambda x, _: (x, 3), data=sixteenths)
+_SCALAR_CUBE = Form(
+    _pow_with_scalar, lambda x, _: (x, np.array(3), False, False, x.dtype.name), data=sixteenths
+)
 
 RECORDS = [
     *_UNARY_RECORDS,
@@ -72,5 +82,6 @@ RECORDS = [
     Record("pow", _power, [_POWER], lambda x, _: ro.pow(x.abs(), x[:, :1]), has_meaning=False),
     gradient_record(PowGrad, _power, [_POWER]),
     Record("pow_with_number", _with_number, [_CUBE], has_meaning=False),
+    Record("pow_with_scalar", _with_scalar, [_SCALAR_CUBE], has_meaning=False),
     gradient_record(PowWithNumberGrad, _with_number, [_CUBE]),
 ]
