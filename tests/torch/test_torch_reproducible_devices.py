@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from roundonce._arrays.torch_private import FOREACH_DEVICES, has_kernel, operator_names
 from roundonce.torch import _operators, fingerprint, paused, reproducible
 from roundonce.torch._reproducible import autocasting, cells, pooling
+from roundonce.torch._reproducible.refusing import UncoveredError
 
 LOWER = torch.bfloat16
 # Each takes a matrix of the lower type, and one of float32.
@@ -185,6 +186,19 @@ def test_a_recurrent_cell_means_what_pytorchs_does(kind):
         torch.testing.assert_close(found, expected)
     with pytest.raises(RuntimeError, match="inconsistent input_size"):
         cell(x.T)
+
+
+def test_a_whole_sequence_is_covered_on_the_cpu_alone():
+    torch.manual_seed(0)
+    layer, x = nn.RNN(3, 4, bidirectional=True), torch.randn(5, 2, 3)
+    for sequence in x, nn.utils.rnn.pack_padded_sequence(x, [5, 3]):
+        with paused():
+            expected = layer(sequence)[1]
+        found = layer(sequence)[1]
+        with paused():
+            torch.testing.assert_close(found, expected)
+    with FakeTensorMode(), pytest.raises(UncoveredError, match="RNNCell"):
+        cells.COMPOSITES["rnn_tanh.input"](torch.ones(5, 2, 3, device="cuda"))
 
 
 def test_a_window_of_minus_infinity_takes_its_first_index():

@@ -1,8 +1,13 @@
 """Recurrent cells, in the steps that PyTorch takes on the CPU. On a GPU it would call a fused kernel."""
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 from torch.nn.functional import linear
 
+from roundonce._arrays.torch_private import call_kernel, dispatch_key
+from roundonce.torch import _operators
 from roundonce.torch._reproducible.refusing import UncoveredError
 from roundonce.torch._reproducible.routing import Function, composed
 
@@ -47,7 +52,16 @@ def _gru(
     return (hidden - news) * keep + news
 
 
+def _on_the_cpu(name: str, x: Tensor, *args: Any) -> Any:
+    """The CPU projects a whole sequence at once, and so rounds fewer sums of the weights' gradients."""
+    if not x.is_cpu:
+        raise UncoveredError("a whole sequence is covered on the CPU alone: loop over an RNNCell")
+    return call_kernel(_operators.operator(f"aten::{name}"), dispatch_key(_operators.COMPOSITE), x, *args)
+
+
+_SEQUENCES = ("rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data")
 COMPOSITES: dict[str, Function] = {
+    **{name: composed(partial(_on_the_cpu, name)) for name in _SEQUENCES},
     "lstm_cell": composed(_lstm),
     "gru_cell": composed(_gru),
 }

@@ -19,7 +19,7 @@ from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
 from roundonce.torch._reproducible.elementary import reduced
 from roundonce.torch._reproducible.operands import FLOATS, INTEGERS, narrow_name, one_type, replayed, widened
 from roundonce.torch._reproducible.refusing import UncoveredError
-from roundonce.torch._reproducible.routing import Function, composed, without_autocast
+from roundonce.torch._reproducible.routing import Function, composed
 from roundonce.torch._reproducible.sampling import dropout_mask
 from roundonce.torch._whole import applied, is_overseen, laid_out_as_query, may_take
 
@@ -71,7 +71,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Operation:
 
 
 @composed
-@without_autocast
 def _tensordot(a: Tensor, b: Tensor, a_axes: list[int], b_axes: list[int]) -> Tensor | None:
     """PyTorch rounds each product if it sums every axis, and the operands are not contiguous."""
     if not len(a_axes) == len(b_axes) == a.ndim == b.ndim:
@@ -94,7 +93,6 @@ def _chain(factors: list[Tensor]) -> Tensor | None:
 
 
 @composed
-@without_autocast
 def _vecdot(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
     """PyTorch rounds each product unless there is only one pair of vectors."""
     _product_type(a, b)

@@ -26,7 +26,7 @@ from roundonce.torch._reproducible.operands import (
     widened,
 )
 from roundonce.torch._reproducible.refusing import UncoveredError, tensors_in
-from roundonce.torch._reproducible.routing import Function, composed, routed, without_autocast
+from roundonce.torch._reproducible.routing import Function, composed, routed
 from roundonce.torch._restated import PRODUCTS, SUMS, answer, restate
 from roundonce.torch._restated.sparse import COALESCING as SPARSE_KERNELS
 
@@ -97,7 +97,6 @@ def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
 
 
 @composed
-@without_autocast
 def _outer(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     a, alpha = (a, alpha) if alpha else (a * 0, 1)  # unlike addmm, it reads what an alpha of 0 multiplies
     return torch.addmm(x, a.unsqueeze(-1), b.unsqueeze(0), beta=beta, alpha=alpha)
