@@ -43,7 +43,7 @@ def _cross_entropy(*args: Any) -> Any:
     return layers.cross_entropy(_coverage(), *args)
 
 
-@_operators.remembered
+@_operators.Remembered
 def _guard(name: str) -> _Proceed | None:
     is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, sparse.MIXED))
     return whole_calls.left_alone if not is_ours and whole_calls.may_sum_within(name) else None
@@ -69,7 +69,7 @@ def _taking_sums() -> Iterator[None]:
     }
     with (
         _taking(SUMS),
-        standing_in_everywhere(PATCH, _guard),
+        standing_in_everywhere(PATCH, _guard.__getitem__),
         standing_in(PATCH, dict.fromkeys(SPELLINGS, whole_calls.left_alone), keys=sparse.KEYS),
         standing_in(PATCH, {"aten::cross_entropy_loss": _cross_entropy}),
         standing_in(PATCH, at_autograd, at_autograd=True),
