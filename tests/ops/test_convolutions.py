@@ -10,7 +10,7 @@ from support import assert_same_bits
 from torch.nn import functional as F
 
 import roundonce as ro
-from roundonce._ops import convolving
+from roundonce._ops import convolving, windows
 from roundonce._ops.average_pooling import AvgPool, AvgPoolGrad
 from roundonce._ops.convolutions import FEATURES, IMAGE, WEIGHT, Convolution
 from roundonce._ops.running import run
@@ -97,6 +97,7 @@ def test_tiles_and_parts_of_any_size_give_the_same_bits(monkeypatch, operator):
         case = RECORDS[operator].draw(CaseGenerator(seed, "float64", "small", 1500))
         for area, is_finite in [(1, False), (40, True)]:
             monkeypatch.setattr(convolving, "AREA", area)
+            monkeypatch.setattr(windows, "_SMALL_COPY", area)
             monkeypatch.setattr(convolving, "_is_known_to_be_finite", lambda *_, answer=is_finite: answer)
             np.testing.assert_array_equal(case.run(), case.meaning())
 
@@ -137,8 +138,8 @@ def convolutions_three_ways(x_shape, weight_shape, padding, dilation):
 
 
 def pool_both_ways():
-    how = (31, 31), (4, 4), (0, 0), True, 0, "float32"
-    y = run(AvgPool(np.ones((1, 1, 200, 200), np.float32), (43, 43), *how))
+    how = (31, 31), (1, 1), (0, 0), True, 0, "float32"
+    y = run(AvgPool(np.ones((1, 1, 200, 200), np.float32), (170, 170), *how))
     run(AvgPoolGrad(y, (200, 200), *how))
 
 

@@ -74,6 +74,8 @@ POOLS = [
     lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
     lambda x: F.avg_pool2d(x[0], (5, 2), 1, (2, 1), count_include_pad=False),
     lambda x: F.avg_pool2d(x, 2, 3, divisor_override=-7),
+    lambda x: F.avg_pool2d(x, 9, 1, 4),
+    lambda x: F.avg_pool2d(x, (7, 10), (1, 2), (3, 5), True, False),
     lambda x: F.avg_pool3d(x, 3, (1, 2, 3), 1, True, False),
     lambda x: F.adaptive_avg_pool2d(x, (4, 5)),
     lambda x: F.adaptive_avg_pool2d(x, (6, 23)),

@@ -1,4 +1,4 @@
-"""Average pooling and its gradient. Both sum boxes of an array where it lies, with no copy of the windows."""
+"""Average pooling and its gradient. Both sum boxes of an array, and copy no windows."""
 
 import itertools
 import math
@@ -20,9 +20,23 @@ from roundonce._ops.checks import check_float_result
 from roundonce._ops.evaluating import evaluate, working_type
 from roundonce._ops.kinds import Extents, Flag, Floats, Integer, Type
 from roundonce._ops.operation import Framework, Gradients, Operation
-from roundonce._ops.windows import Progression, channels_last_order, spanning
+from roundonce._ops.windows import Progression, channels_last_order, padded, spanning
 
 Integers = NDArray[np.int64]
+
+_FEW_BOXES = 64  # at the edges, which cost less than a padded copy
+
+
+class _Ranges(NamedTuple):
+    """Along one axis, each result's terms. Their pattern repeats, and they may reach past the edges."""
+
+    starts: Integers
+    stops: Integers
+    period: int
+
+    def within(self, length: int, margin: int = 0) -> "_Ranges":
+        starts, stops = ((each + margin).clip(0, length) for each in (self.starts, self.stops))
+        return _Ranges(starts, stops, self.period)
 
 
 class _Run(NamedTuple):
@@ -52,8 +66,15 @@ def _runs(starts: Integers, stops: Integers, period: int) -> list[_Run]:
     ]
 
 
-def _sum(call: Call, out: View, x: View, runs: Sequence[list[_Run]], is_mean: bool = False) -> None:
-    first = x.ndim - len(runs)
+def _sum(call: Call, out: View, x: View, ranges: Sequence[_Ranges], is_mean: bool = False) -> None:
+    first = x.ndim - len(ranges)
+    margins: Sequence[int] = [
+        min(max(-int(starts[0]), int(stops[-1]) - length, 0), length)
+        for (starts, stops, _), length in zip(ranges, x.shape[first:], strict=True)
+    ]
+    has_many = math.prod([2 * margin + 1 for margin in margins]) > _FEW_BOXES
+    x, margins = padded(call, x, margins if has_many else [0] * len(ranges))
+    runs = [_runs(*each) for each in map(_Ranges.within, ranges, x.shape[first:], margins)]
     for box in itertools.product(*runs):
         results, terms, lengths = zip(*box, strict=True)
         source = spanning(x, first, terms)
@@ -64,29 +85,6 @@ def _sum(call: Call, out: View, x: View, runs: Sequence[list[_Run]], is_mean: bo
 
 def _quotient(x: Value, count: Value) -> Value:
     return x / count
-
-
-class _Windows(NamedTuple):
-    """Those along one axis. The pattern repeats after `period` of them, which cover `stride` elements."""
-
-    starts: Integers
-    stops: Integers
-    counts: Integers
-    period: int
-    stride: int
-
-    def forward(self) -> list[_Run]:
-        return _runs(self.starts, self.stops, self.period)
-
-    def backward(self, length: int) -> list[_Run]:
-        """The terms of an element's gradient are the windows that hold it."""
-        first, end = (np.searchsorted(each, np.arange(length), "right") for each in (self.stops, self.starts))
-        return _runs(first, end, self.stride)
-
-    def by_count(self) -> list[tuple[Progression, int]]:
-        return [
-            (run.results, run.length) for run in _runs(self.starts, self.starts + self.counts, self.period)
-        ]
 
 
 class _Pooling(Operation):
@@ -116,27 +114,24 @@ class _Pooling(Operation):
         has_batch = len(self.x.shape) == len(self.size) + 2
         return channels_last_order(self.x.shape, strides(self.x)) if has_batch else None
 
-    def _windows(self, axis: int, length: int, count: int) -> _Windows:
+    def windows(self, axis: int, length: int, count: int) -> _Ranges:
         places = np.arange(count, dtype=np.int64)
-        if not self.window:
-            starts, stops = places * length // count, ((places + 1) * length + count - 1) // count
-            common = math.gcd(length, count)
-            return _Windows(starts, stops, stops - starts, count // common, length // common)
-        padding, stride = self.padding[axis], self.stride[axis]
-        starts = places * stride - padding
-        stops = np.minimum(starts + self.window[axis], length + padding)
-        inside = starts.clip(0, length), stops.clip(0, length)
-        return _Windows(*inside, stops - starts if self.counts_padding else inside[1] - inside[0], 1, stride)
+        if self.window:
+            starts = places * self.stride[axis] - self.padding[axis]
+            return _Ranges(starts, starts + self.window[axis], 1)
+        stops = ((places + 1) * length + count - 1) // count
+        return _Ranges(places * length // count, stops, count // math.gcd(length, count))
 
-    def windows(self, image: View, averages: View) -> list[_Windows]:
-        rank = len(self.size)
-        return list(map(self._windows, range(rank), image.shape[-rank:], averages.shape[-rank:]))
+    def _counts(self, axis: int, length: int, count: int) -> list[_Run]:
+        margin = self.padding[axis] if self.window and self.counts_padding else 0
+        return _runs(*self.windows(axis, length, count).within(length + 2 * margin, margin))
 
-    def divide(self, call: Call, out: View, x: View, windows: list[_Windows]) -> None:
-        working = working_type(out.dtype, x.dtype)
-        for box in itertools.product(*[each.by_count() for each in windows]):
-            places, counts = zip(*box, strict=True)
-            target, source = (spanning(each, x.ndim - len(box), places) for each in (out, x))
+    def divide(self, call: Call, out: View, x: View, lengths: Shape) -> None:
+        """Divide by each window's count, on an image of these lengths."""
+        first, working = x.ndim - len(lengths), working_type(out.dtype, x.dtype)
+        for box in itertools.product(*map(self._counts, itertools.count(), lengths, x.shape[first:])):
+            places, _, counts = zip(*box, strict=True)
+            target, source = (spanning(each, first, places) for each in (out, x))
             count = float(self.divisor or math.prod(counts))
             evaluate(call, _quotient, [target], target.shape, source, count, working=working)
 
@@ -155,23 +150,32 @@ class AvgPool(_Pooling, counts_as="mean"):
     def plan(self, call: Call, result: View) -> None:
         if not result.size:
             return
-        x, windows = call.apart_from_out(self.x), self.windows(self.x, result)
+        x, lengths = call.apart_from_out(self.x), self.x.shape[-len(self.size) :]
         sums, working = result, working_type(x.dtype, result.dtype)
         if self.window and result.dtype is not working:
             sums = call.empty(result.shape, working, memory_order(result.strides))
-        _sum(call, sums, x, [each.forward() for each in windows], is_mean=not self.window)
+        _sum(call, sums, x, list(map(self.windows, itertools.count(), lengths, self.size)), not self.window)
         if self.window:
-            self.divide(call, result, sums, windows)
+            self.divide(call, result, sums, lengths)
 
 
 class AvgPoolGrad(_Pooling, counts_as="mean_grad"):
     """Each window's share is a quotient in float32 at least, and an element gets their exact sum."""
 
+    def _holders(self, axis: int, length: int, count: int) -> _Ranges:
+        """Return the windows that hold each element."""
+        positions = np.arange(length, dtype=np.int64)
+        if self.window:
+            ends, stride = positions + self.padding[axis], self.stride[axis]
+            return _Ranges((ends - self.window[axis]) // stride + 1, ends // stride + 1, stride)
+        return self.windows(axis, count, length)  # adaptive windows hold each other
+
     def plan(self, call: Call, result: View) -> None:
         if result.size:
-            grad, windows = self.x, self.windows(result, self.x)
+            grad, counts = self.x, self.x.shape[-len(self.size) :]
             shares = call.empty(
                 grad.shape, working_type(grad.dtype, result.dtype), memory_order(grad.strides)
             )
-            self.divide(call, shares, grad, windows)
-            _sum(call, result, shares, list(map(_Windows.backward, windows, self.size)))
+            if grad.size:
+                self.divide(call, shares, grad, self.size)
+            _sum(call, result, shares, list(map(self._holders, itertools.count(), self.size, counts)))

@@ -13,10 +13,10 @@ from roundonce._backends.axes import axes_of
 from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import BOOL, FLOAT32, INT64, DType
 from roundonce._core.plans import Convert, Reduce
-from roundonce._core.views import View, dense_strides, memory_order
+from roundonce._core.views import View, dense_strides
 from roundonce._ops.call import Call
 from roundonce._ops.products import Contraction
-from roundonce._ops.windows import Progression, spanning
+from roundonce._ops.windows import Progression, padded, spanning
 
 AREA = 2**21  # elements in a tile, unless the other factor has more
 _LAUNCH = 2**20  # multiplications that take about as long as starting a product
@@ -66,17 +66,6 @@ def _fill(call: Call, out: View, bias: View | None = None) -> None:
         call.backend.convert(Convert(out, call.constant(0, out.shape)))
     else:
         call.backend.reduce(Reduce(out, bias))
-
-
-def _padded(call: Call, x: View, margins: Sequence[int]) -> tuple[View, Sequence[int]]:
-    """Return `x` with the margins that it got. They spare each tile a copy for each tap, if they fit."""
-    shape = (*x.shape[:2], *[n + 2 * margin for n, margin in zip(x.shape[2:], margins, strict=True)])
-    if not any(margins) or math.prod(shape) > AREA + x.size * 3 // 2:
-        return x, [0] * len(margins)
-    _fill(call, padded := call.empty(shape, x.dtype, memory_order(x.strides)))
-    inside = spanning(padded, 2, [(margin, [(n, 1)]) for n, margin in zip(x.shape[2:], margins, strict=True)])
-    call.backend.convert(Convert(inside, x))
-    return padded, margins
 
 
 def _boxes(length: int, places: int, taps: int, along: Sliding) -> list[tuple[range, range]]:
@@ -229,7 +218,7 @@ def _run(call: Call, products: Sequence[_Product]) -> None:
 
 
 def _with_padding(call: Call, image: View, sliding: Sequence[Sliding]) -> tuple[View, list[Sliding]]:
-    image, margins = _padded(call, image, [along.padding for along in sliding])
+    image, margins = padded(call, image, [along.padding for along in sliding])
     return image, _moved(sliding, margins)
 
 
@@ -324,14 +313,14 @@ def _choose_stretches(
 ) -> list[list[_Stretch]]:
     """Zeros around the features save many small products, but would make a NaN of an infinite weight."""
     axes = list(zip(image.shape[2:], features.shape[2:], weight.shape[2:], sliding, strict=True))
-    bare, padded = ([_stretches(*axis, pads) for axis in axes] for pads in (False, True))
-    bare_work, padded_work = (
+    bare, whole = ([_stretches(*axis, pads) for axis in axes] for pads in (False, True))
+    bare_work, whole_work = (
         math.prod([features.shape[0], *weight.shape[:2], *[sum(one.terms for one in axis) for axis in each]])
-        for each in (bare, padded)
+        for each in (bare, whole)
     )
-    saved = math.prod(map(len, bare)) - math.prod(map(len, padded))
-    pays = saved > 0 and padded_work <= 2 * bare_work + saved * _LAUNCH
-    return padded if pays and _is_known_to_be_finite(call, weight) else bare
+    saved = math.prod(map(len, bare)) - math.prod(map(len, whole))
+    pays = saved > 0 and whole_work <= 2 * bare_work + saved * _LAUNCH
+    return whole if pays and _is_known_to_be_finite(call, weight) else bare
 
 
 def find_image(
@@ -348,7 +337,7 @@ def find_image(
     bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
     if not all(stretches):
         return _fill(call, out, bias)
-    features, margins = _padded(call, features, [max(each.margin for each in axis) for axis in stretches])
+    features, margins = padded(call, features, [max(each.margin for each in axis) for axis in stretches])
     features, weight = _grouped(features, 1, groups), _grouped(weight, 0, groups)
     products = []
     for box in itertools.product(*stretches):

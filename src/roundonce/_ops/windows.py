@@ -1,14 +1,19 @@
-"""What convolutions and pooling share: views of windows, and the order of a result's axes in memory."""
+"""What convolutions and pooling share: views of windows, padding, and a result's order in memory."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from roundonce._core.arguments import Shape
-from roundonce._core.views import View
+from roundonce._core.plans import Convert
+from roundonce._core.views import View, memory_order
+from roundonce._ops.call import Call
 
 # Positions along an axis: the first, and a count and a step for each of the axes that take its place.
 Progression: TypeAlias = tuple[int, Sequence[tuple[int, int]]]
+
+_SMALL_COPY = 2**21  # elements
 
 
 def spanning(view: View, first: int, progressions: Sequence[Progression]) -> View:
@@ -19,6 +24,19 @@ def spanning(view: View, first: int, progressions: Sequence[Progression]) -> Vie
         shape += [count for count, _ in axes]
         strides += [step * stride if count > 1 else 0 for count, step in axes]
     return view.restride(shape, strides)._replace(address=address)
+
+
+def padded(call: Call, x: View, margins: Sequence[int]) -> tuple[View, Sequence[int]]:
+    """Put zeros around the last axes, unless the copy would be much larger. Also return the margins given."""
+    first = x.ndim - len(margins)
+    axes = list(zip(x.shape[first:], margins, strict=True))
+    shape = (*x.shape[:first], *[n + 2 * margin for n, margin in axes])
+    if not any(margins) or math.prod(shape) > _SMALL_COPY + x.size * 3 // 2:
+        return x, [0] * len(margins)
+    copy = call.empty(shape, x.dtype, memory_order(x.strides))
+    call.backend.convert(Convert(copy, call.constant(0, shape)))
+    call.backend.convert(Convert(spanning(copy, first, [(margin, [(n, 1)]) for n, margin in axes]), x))
+    return copy, margins
 
 
 def channels_last_order(shape: Shape, strides: Shape) -> list[int] | None:
