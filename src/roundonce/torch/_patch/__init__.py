@@ -43,12 +43,10 @@ def _cross_entropy(*args: Any) -> Any:
     return layers.cross_entropy(_coverage(), *args)
 
 
+@_operators.Remembered
 def _guard(name: str) -> _Proceed | None:
     is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, sparse.MIXED))
     return whole_calls.left_alone if not is_ours and whole_calls.may_sum_within(name) else None
-
-
-_guards = _operators.Remembered(_guard)
 
 
 @contextlib.contextmanager
