@@ -11,6 +11,7 @@ from roundonce.torch._reproducible import (
     allowed,
     casts,
     cells,
+    channel_norms,
     convolutions,
     elementary,
     layer_kernels,
@@ -22,7 +23,6 @@ from roundonce.torch._reproducible import (
     pooling,
     ranges,
     sampling,
-    spatial,
     sums,
 )
 from roundonce.torch._reproducible.guards import guarded
@@ -32,7 +32,7 @@ from roundonce.torch._reproducible.refusing import refusing, tensors_in
 from roundonce.torch._reproducible.routing import routed
 
 # Autograd differentiates the steps of these, and not the operator.
-_DIFFERENTIATED = elementary.FAMILIES | spatial.FAMILIES
+_DIFFERENTIATED = elementary.FAMILIES | channel_norms.FAMILIES
 _FAMILIES = pointwise.FAMILIES | sampling.FAMILIES | ordering.FAMILIES | sums.FAMILIES
 _FAMILIES |= ranges.FAMILIES | layers.FAMILIES | _DIFFERENTIATED | convolutions.FAMILIES
 _FAMILIES |= layer_kernels.FAMILIES
