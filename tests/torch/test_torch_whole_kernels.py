@@ -105,6 +105,41 @@ def test_linears_gradients_in_another_layout():
     assert_same_bits(found, torch.autograd.grad(expected, arrays, data(20, 30, 5)))
 
 
+def test_an_addend_is_part_of_the_sum_under_torch_func():
+    x, weight = torch.tensor([256.0, 1], dtype=BF16).repeat(3, 4, 1), torch.ones(1, 2, dtype=BF16)
+    one = weight[:, 0]
+    calls = [
+        lambda x: functional.linear(x[None].expand(2, -1, -1).transpose(0, 1), weight, one),
+        lambda x: torch.addmm(one, x, weight.T),
+        lambda x: torch.addmv(one * 2, x, weight[0], beta=0.5),
+        lambda x: torch.baddbmm(one, x[None] / 2, weight.T[None], alpha=2),
+    ]
+    with patch(matmul=True):
+        for call in calls:
+            results = torch.vmap(call)(x), torch.func.vjp(call, x[0])[0]
+            assert [each.unique().tolist() for each in results] == [[258]] * 2
+            assert torch.func.functionalize(torch.vmap(call))(x).shape == results[0].shape
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("by", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("argnums", [0, (0, 1, 2)])
+def test_the_derivatives_of_a_scaled_product(by, argnums):
+    arrays = [(data(*shape) * 8).round().float() for shape in [(4,), (2, 3), (3, 4)]]
+    jacobian = by(partial(torch.addmm, beta=0.5, alpha=-3), argnums)
+    expected = jacobian(*arrays)
+    with patch(matmul=True):
+        torch.testing.assert_close(jacobian(*arrays), expected, rtol=0, atol=0)
+
+
+def test_bilinear_rounds_once_with_its_bias():
+    x, one = torch.tensor([[256.0, 1]], dtype=BF16), torch.ones(1, dtype=BF16, requires_grad=True)
+    with patch():
+        result = functional.bilinear(x, one[None], torch.ones(1, 2, 1, dtype=BF16), one)
+        result.backward()
+    assert (result.item(), one.grad.item()) == (258, 256)
+
+
 def test_a_mask_of_bytes_beside_repeated_ids():
     indices = torch.ones(1, dtype=torch.uint8), ZEROS
     with patch(), pytest.warns(UserWarning, match="uint8"):

@@ -104,7 +104,7 @@ def has_tangent(array: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(array).tangent is not None  # type: ignore[no-untyped-call]
 
 
-_TRANSFORMS = "torch.func under reproducible"
+_TRANSFORMS = "torch.func under patch and reproducible"
 _TRANSFORMS_KEY = _needed("torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode", _TRANSFORMS)
 _top_transform = _needed("torch._C._functorch.peek_interpreter_stack", "torch.func")
 
@@ -119,6 +119,13 @@ def innermost_transform() -> str:
     """Return "Vmap", "Grad", "Jvp", "Functionalize" or nothing."""
     transform = _top_transform()
     return "" if transform is None else str(transform.key().name)
+
+
+_transforms = _needed("torch._C._functorch.get_interpreter_stack", "torch.func")
+
+
+def is_functionalizing() -> bool:
+    return any(each.key().name == "Functionalize" for each in _transforms() or ())
 
 
 _level_of = _needed("torch._C._functorch.maybe_get_level", _TRANSFORMS)

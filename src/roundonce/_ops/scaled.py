@@ -14,7 +14,7 @@ from roundonce._ops.batching import Batch
 from roundonce._ops.call import Call
 from roundonce._ops.evaluating import evaluate
 from roundonce._ops.kinds import Number
-from roundonce._ops.operation import Framework, Gradients, Operation, no_forward_mode
+from roundonce._ops.operation import Framework, Gradients, Operation
 from roundonce._ops.products import Contraction, Matmul
 
 
@@ -61,7 +61,12 @@ class ScaledContraction(Contraction, counts_as="matmul"):
         return gradients
 
     def jvp(self, on: Framework, tangents: Mapping[str, Array]) -> Array:
-        raise no_forward_mode(self)
+        total, beta = tangents.get("add"), self.beta
+        for changes in [{name: tangents[name]} for name in self.factors if name in tangents] or [
+            {"alpha": 0.0}
+        ]:
+            total, beta = on.apply(self.replace(add=total, beta=beta, **changes)), 1.0
+        return total
 
     def vmap(self, batch: Batch) -> Array:
         return batch.one_by_one(self)

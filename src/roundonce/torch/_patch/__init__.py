@@ -12,7 +12,7 @@ from roundonce._core.shared import Shared
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import PATCH, standing_in, standing_in_everywhere
 from roundonce.torch._fused_layers import fast_path_off
-from roundonce.torch._patch import layers, whole_calls
+from roundonce.torch._patch import addends, layers, whole_calls
 from roundonce.torch._patch.coverage import Coverage
 from roundonce.torch._pausing import resumed
 from roundonce.torch._restated import PRODUCTS, SPELLINGS, SUMS, answer, norms, restate, sparse
@@ -43,6 +43,10 @@ def _cross_entropy(*args: Any) -> Any:
     return layers.cross_entropy(_coverage(), *args)
 
 
+def _bilinear(*args: Any) -> Any:
+    return addends.bilinear(_coverage(), *args)
+
+
 @_operators.Remembered
 def _guard(name: str) -> _Proceed | None:
     is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, sparse.MIXED))
@@ -71,7 +75,7 @@ def _taking_sums() -> Iterator[None]:
         _taking(SUMS),
         standing_in_everywhere(PATCH, _guard.__getitem__),
         standing_in(PATCH, dict.fromkeys(SPELLINGS, whole_calls.left_alone), keys=sparse.KEYS),
-        standing_in(PATCH, {"aten::cross_entropy_loss": _cross_entropy}),
+        standing_in(PATCH, {"aten::cross_entropy_loss": _cross_entropy, "aten::bilinear": _bilinear}),
         standing_in(PATCH, at_autograd, at_autograd=True),
         standing_in(PATCH, {name: partial(_kernel, name, True) for name in sparse.MIXED}, keys=sparse.KEYS),
     ):
@@ -82,7 +86,9 @@ def _taking_sums() -> Iterator[None]:
 def _taking_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_taking(PRODUCTS))
-        stack.enter_context(standing_in(PATCH, layers.WITH_PRODUCTS))
+        whole = {"aten::linear": addends.linear, "aten::scaled_dot_product_attention": layers.attention}
+        stack.enter_context(standing_in(PATCH, whole))
+        stack.enter_context(standing_in(PATCH, addends.UNDER_TRANSFORMS, keys=[_operators.BEFORE_TRANSFORMS]))
         stack.enter_context(fast_path_off.held_by(stack))
         yield
 

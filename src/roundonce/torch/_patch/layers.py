@@ -1,4 +1,4 @@
-"""Composite operators that `patch` takes whole: linear, and two by the formulas of `roundonce.nn`."""
+"""Composite operators that `patch` takes whole, by the formulas of `roundonce.nn`."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundonce._arrays.torch_private import reshape_without_base
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.losses import CrossEntropy
-from roundonce.torch._dispatcher import has_memory
 from roundonce.torch._patch.coverage import Coverage
 from roundonce.torch._restated import REFUSALS
 from roundonce.torch._restated.call import NARROW
@@ -105,32 +103,3 @@ def attention(
         with contextlib.suppress(*REFUSALS):
             return laid_out_as_query(whole(Attention(*arrays, kept, causal, scale), again), query)
     return proceed(*arrays, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
-
-
-def linear(proceed: Proceed, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """Unless it has matrices, PyTorch may round the product before it adds the bias."""
-    if (
-        bias is None
-        or x.ndim in (0, 2)
-        or weight.ndim not in (1, 2)
-        or not all(map(has_memory, (x, weight, bias)))
-    ):
-        return proceed(x, weight, bias)
-    shape = (*x.shape[:-1], *weight.shape[:-1])
-    has_one_type = x.dtype in NARROW and x.dtype == weight.dtype == bias.dtype
-    fits = (
-        x.shape[-1] == weight.shape[-1]
-        and bias.ndim <= len(shape)
-        and all(
-            own in (1, extent) for own, extent in zip(reversed(bias.shape), reversed(shape), strict=False)
-        )
-    )
-    if not (has_one_type and fits and x.numel() and weight.numel()):
-        return proceed(x, weight, bias)
-    rows, weight = x.reshape(-1, x.shape[-1]), weight if weight.ndim == 2 else weight[None]
-    if bias.shape != weight.shape[:1]:
-        bias = bias.expand(shape).reshape(len(rows), -1)
-    return reshape_without_base(proceed(rows, weight, bias), shape)
-
-
-WITH_PRODUCTS: dict[str, Proceed] = {"aten::linear": linear, "aten::scaled_dot_product_attention": attention}
