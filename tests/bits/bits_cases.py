@@ -236,6 +236,7 @@ PRODUCTS = {
     "attention": lambda d: F.scaled_dot_product_attention(*qkv(d), is_causal=True),
     "attention:bias": lambda d: F.scaled_dot_product_attention(*qkv(d), d(9, 9), scale=0.3),
     "attention:grouped": lambda d: F.scaled_dot_product_attention(*qkv(d, 1), d.mask(9, 9), enable_gqa=True),
+    "flash_attention": lambda d: aten._scaled_dot_product_flash_attention_for_cpu(*qkv(d), is_causal=True),
     "attention:dropout": lambda d: F.scaled_dot_product_attention(*qkv(d), dropout_p=0.3),
 }
 
@@ -268,6 +269,7 @@ SPATIAL = {
 
 NORMS = {
     "layer_norm": lambda d: F.layer_norm(d(), [67], d(67), d(67)),
+    "native_layer_norm": lambda d: torch.native_layer_norm(d(), [67], d(67), d(67), 1e-5),
     "rms_norm": lambda d: F.rms_norm(d(), [67], d(67)),
     "group_norm": lambda d: F.group_norm(d(4, 6, 3, 7), 2, d(6), d(6)),
     "instance_norm": lambda d: F.instance_norm(d(4, 6, 3, 7), weight=d(6), bias=d(6)),

@@ -61,7 +61,7 @@ class TestUnderReproducible:
         reached = {family(each.name()) for each in profile.kineto_results.events()}
         sums = (_restated.SUMS | _restated.PRODUCTS).keys() - _restated.widened.KERNELS.keys()
         covered = {family(name) for name in (*catalogue._FAMILIES, *catalogue._STAND_INS, *sums)}
-        assert sorted(covered - reached - {"native_layer_norm_backward"}) == []  # layer_norm is taken whole
+        assert sorted(covered - reached) == []
 
 
 @pytest.mark.slow

@@ -84,6 +84,18 @@ def test_an_inputs_gradient_is_rounded_once():
     assert x.grad.tolist() == [[[1, 258, 256]]]
 
 
+def test_a_repeated_call_is_not_planned_again(monkeypatch):
+    x, weight = np.ones((2, 3, 6, 6), np.float32), np.ones((3, 3, 3, 3), np.float32)
+
+    def calls():
+        pool = AvgPoolGrad(x, (6, 6), (9, 9), (1, 1), (4, 4), False, 0, "float32")
+        return ro.conv(x, weight, padding=1), ro.conv_transpose(x, weight, stride=2), run(pool)
+
+    *_, expected = (calls() for _ in range(3))
+    monkeypatch.delattr(convolving.Call, "empty")
+    assert_same_bits(calls(), expected)
+
+
 def test_a_replay_notices_a_weight_that_has_become_infinite():
     x, weight = np.ones((1, 1, 3), np.float32), np.ones((1, 1, 2), np.float32)
     for last, expected in [*[(1, [1, 2, 2, 1])] * 3, *[(np.inf, [1, *[np.inf] * 3])] * 3, (2, [1, 3, 3, 2])]:
