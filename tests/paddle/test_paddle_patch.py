@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import paddle
 import pytest
+import torch
 from frameworks import Paddle, PyTorch
 from paddle.nn import functional
 from support import assert_same_bits, make_data, reference
@@ -15,6 +16,7 @@ from support import assert_same_bits, make_data, reference
 import roundonce as ro
 from roundonce.paddle import patch
 from roundonce.paddle._patch import optimisers, widened
+from roundonce.torch import reproducible
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accumulating with FP16")
 HALVES = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -86,6 +88,9 @@ x.clone().clip_(-1, 1)
 x.exp() + x.expm1() + x.tanh() + x.erf() + x.sin() + x.cos() + F.sigmoid(x)
 x.abs().log() + x.abs().log1p() + x.abs().sqrt() + x.abs().rsqrt() + x.abs().log2()
 F.relu(x) + F.leaky_relu(x) + F.elu(x) + F.softplus(x) + F.hardswish(x) + F.mish(x) + F.log_sigmoid(x)
+F.celu(x, 2) + F.selu(x, 1.5, 2) + F.softplus(x, beta=2, threshold=1)
+F.elu_(x * 1, 0.5) + F.hardsigmoid(x, 0.5)
+logit(x / 4 + 0.5, 0.25) + log10(input=x.abs()) + sinh(x, name="n") + F.smooth_l1_loss(x, y, delta=0.5)
 maximum(x, v) + minimum(x, y) + x.clip(-1, 1) + x.sign()
 where(x > 0, x, y) + x.masked_fill(x > 0, 2) + lerp(x, y, 0.25)
 x.max(1) + x.min(1) + x.amax(1) + x.topk(2, 1)[0].sum(1)
@@ -263,6 +268,43 @@ def test_bits_are_those_of_the_reference_from_pytorch(line, ours, dtype):
         if other.grad is not None:
             # Adding zero hides the sign of a zero that only fills a slice's gradient.
             assert_same_bits(array(each.grad) + 0, PyTorch.to_numpy(other.grad) + 0)
+
+
+FORMULAS = """
+x.log2()
+x.log10()
+x.tan()
+x.sinh()
+x.cosh()
+x.erfinv()
+x.logit(0.25)
+x.logit()
+F.leaky_relu(x, 0.3)
+F.elu(x, 0.3)
+F.celu(x, 0.3)
+F.selu(x)
+F.softplus(x, 2, 3)
+F.mish(x)
+F.hardswish(x)
+F.hardsigmoid(x)
+log_sigmoid(x)
+huber(x, x.detach().flip(0), reduction="none", delta=0.5)
+""".strip().splitlines()
+
+
+def test_formulas_have_the_bits_that_they_have_from_pytorch():
+    values, grad = normal("bfloat16", (200,), (200,))
+    names = {"F": torch.nn.functional, "log_sigmoid": torch.nn.functional.logsigmoid}
+    names["huber"] = torch.nn.functional.huber_loss
+    own = {"F": functional, "log_sigmoid": functional.log_sigmoid, "huber": functional.smooth_l1_loss}
+    with ro.use("reference"), reproducible(), patch():
+        for line in FORMULAS:
+            x, theirs = tensor(values), PyTorch.array(values).clone().requires_grad_()
+            found, expected = eval(line, own | {"x": x}), eval(line, names | {"x": theirs})
+            found.backward(tensor(grad, False))
+            expected.backward(PyTorch.array(grad))
+            assert_same_bits(array(found), PyTorch.to_numpy(expected.detach()))
+            assert_same_bits(array(x.grad), PyTorch.to_numpy(theirs.grad))
 
 
 def test_a_cast_to_float16_rounds_to_nearest():

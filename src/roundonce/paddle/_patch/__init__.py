@@ -8,11 +8,20 @@ from paddle import Tensor
 from roundonce._arrays.paddle import device
 from roundonce.paddle._arguments import as_type, check_writable
 from roundonce.paddle._calls import HALVES, Call
-from roundonce.paddle._patch import arithmetic, indexing, layers, optimisers, products, reductions, widened
+from roundonce.paddle._patch import (
+    arithmetic,
+    formulas,
+    indexing,
+    layers,
+    optimisers,
+    products,
+    reductions,
+    widened,
+)
 from roundonce.paddle._patch.stand_ins import StandIn, write
 
 _STAND_INS: dict[str, StandIn] = {}
-for _family in (widened, arithmetic, reductions, indexing, products, layers, optimisers):
+for _family in (widened, arithmetic, formulas, reductions, indexing, products, layers, optimisers):
     _STAND_INS |= _family.STAND_INS
 
 # Paddle's newer kernels take these keywords too.

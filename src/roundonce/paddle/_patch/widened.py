@@ -17,14 +17,11 @@ max min amax amin argmax argmin topk max_with_index min_with_index cummax cummin
 multinomial isclose allclose equal_all searchsorted unique
 
 abs sign clip maximum minimum fmax fmin heaviside floor ceil round rint trunc remainder floor_divide
-trunc_divide copysign lerp log2 log10 logit tan asin acos atan atan2 sinh cosh asinh acosh atanh erfinv lgamma
-digamma stanh
+trunc_divide copysign lerp asin acos atan atan2 asinh acosh atanh lgamma digamma stanh
 
-relu6 leaky_relu prelu elu selu celu softplus softsign softshrink hardshrink hardtanh hardsigmoid hardswish
-logsigmoid mish tanh_shrink thresholded_relu
+relu6 prelu softsign softshrink hardshrink hardtanh tanh_shrink thresholded_relu
 
-sigmoid_cross_entropy_with_logits bce_loss nll_loss kldiv_loss huber_loss log_loss
-label_smooth clip_by_norm
+sigmoid_cross_entropy_with_logits bce_loss nll_loss kldiv_loss log_loss label_smooth clip_by_norm
 """
 
 
