@@ -204,7 +204,7 @@ class TestBuffers:
         good, bad = changed(inside[0]), changed(outside[0])
         with reproducible():
             assert not any(map(is_refused, good + changed(inside[1])))
-            assert all(map(is_refused, bad + changed(outside[1])))
+            assert list(map(is_refused, bad + changed(outside[1]))) == [True] * 10
             assert is_refused(Rotary(bad[0].frequencies.half()))
             assert is_refused(bad[0].forward)
             with paused():
@@ -213,6 +213,13 @@ class TestBuffers:
                 bad[0]()
             bad[0].frequencies = Rotary().frequencies
             assert not is_refused(bad[0])
+
+    def test_a_copy_is_known_though_the_compiler_wraps_setstate_too(self, monkeypatch):
+        ours = nn.Module.__setstate__
+        monkeypatch.setattr(nn.Module, "__setstate__", lambda module, state: ours(module, state))
+        copied = copy.deepcopy(Rotary())
+        with reproducible():
+            assert is_refused(copied)
 
     def test_one_that_is_computed_again_between_blocks(self):
         with reproducible():

@@ -29,10 +29,9 @@ _REASON = (
     "load the model in a reproducible block, any block"
 )
 
-_from_outside = weakref.WeakSet[
-    torch.UntypedStorage
-]()  # such buffers as were read in a block, and their copies
-_versions: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]  # of trusted buffers, as a block last closed
+# The memory of such buffers as were read in a block, and of their copies.
+_from_outside = weakref.WeakSet[torch.UntypedStorage]()
+_versions: Any = WeakIdKeyDictionary()  # of trusted buffers, as a block last closed
 
 
 def _storage(thing: object) -> torch.UntypedStorage | None:
@@ -41,6 +40,10 @@ def _storage(thing: object) -> torch.UntypedStorage | None:
         with contextlib.suppress(NotImplementedError, ValueError):  # torch.func's wrapper, or a lazy buffer
             return thing.untyped_storage()
     return None
+
+
+def _is_within(*functions: str) -> bool:
+    return any(frame.f_code.co_name in functions for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _is_trusted(module: nn.Module, name: str) -> bool:
@@ -111,10 +114,8 @@ def checking_buffers() -> Iterator[None]:
 
     def finding(module: nn.Module, name: str) -> object:
         """A module may only hold buffers for another, or have its `forward` called directly."""
-        if name in non_persistent_names(module) and _is_from_outside(module, name):
-            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-            if "forward" in callers:
-                _refuse(module, name)
+        if name in non_persistent_names(module) and _is_from_outside(module, name) and _is_within("forward"):
+            _refuse(module, name)
         return find(module, name)
 
     for buffer, version in list(_versions.items()):
@@ -151,10 +152,8 @@ def _on_registering(module: nn.Module, name: str, buffer: Tensor | None) -> None
 
 @functools.wraps(_restore := nn.Module.__setstate__)
 def _restoring(module: nn.Module, state: dict[str, object]) -> None:
-    _restore(module, state)
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe().f_back))
-    caller = next((each.f_code.co_name for each in frames if each.f_code.co_name != "__setstate__"), "")
-    if caller not in ("_reconstruct", "__copy__", "__deepcopy__"):
+    _restore(module, state)  # type: ignore[no-untyped-call]
+    if non_persistent_names(module) and not _is_within("_reconstruct", "__copy__", "__deepcopy__"):
         for name in non_persistent_names(module):
             _set_trusted(module, name, True)
 
