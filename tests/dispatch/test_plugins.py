@@ -52,7 +52,7 @@ def test_the_example_installs_and_passes_its_own_tests(tmp_path):
     report = python("pytest", "-v", "-W", "error")
     assert set(re.findall(r"test_drawn_cases\[(\w+)-float16\] PASSED", report)) == {
         *["sum", "mean", "tile_grad", "embedding_grad", "embedding_sparse_grad", "index_put"],
-        *["sliced_index_put", "index_add", "scatter_add", "segment_sum", "segment_mean"],
+        *["sliced_index_put", "index_add", "scatter_add", "segment_sum", "segment_mean", "avg_pool"],
     }
     assert "test_unclaimed_gradient_falls_back[sum_grad-float16] PASSED" in report
 
