@@ -60,6 +60,11 @@ def _follow(buffer: Tensor) -> None:
         _versions.setdefault(buffer, torch_private.version(buffer))
 
 
+def _followed() -> list[Tensor]:
+    """Other threads may add to them meanwhile."""
+    return [buffer for reference in _versions.keyrefs() if (buffer := reference()) is not None]
+
+
 def _is_data(buffer: Tensor) -> bool:
     if buffer.numel() <= 1:
         return True
@@ -118,8 +123,8 @@ def checking_buffers() -> Iterator[None]:
             _refuse(module, name)
         return find(module, name)
 
-    for buffer, version in list(_versions.items()):
-        if version != torch_private.version(buffer) and (storage := _storage(buffer)) is not None:
+    for buffer in _followed():
+        if _versions[buffer] != torch_private.version(buffer) and (storage := _storage(buffer)) is not None:
             _from_outside.add(storage)
     try:
         with (
@@ -128,7 +133,7 @@ def checking_buffers() -> Iterator[None]:
         ):
             yield
     finally:
-        _versions.update([(buffer, torch_private.version(buffer)) for buffer in list(_versions)])
+        _versions.update([(buffer, torch_private.version(buffer)) for buffer in _followed()])
 
 
 def _is_cast(new: Tensor, old: object) -> bool:
