@@ -86,5 +86,5 @@ def scaled(product: Matmul, alpha: float, beta: float) -> Operation:
     if alpha == beta == 1:
         return product
     product.abstract().validate()
-    how = *product.labels(), product.result().shape, "matmul"
-    return ScaledContraction(*vars(product).values(), *how, single(alpha), single(beta))
+    how = *product.labels(), product.result().shape, "matmul", single(alpha), single(beta)
+    return ScaledContraction(product.a, product.b, product.add, product.dtype, *how)

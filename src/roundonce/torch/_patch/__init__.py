@@ -86,8 +86,8 @@ def _taking_sums() -> Iterator[None]:
 def _taking_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_taking(PRODUCTS))
-        whole = {"aten::linear": addends.linear, "aten::scaled_dot_product_attention": layers.attention}
-        stack.enter_context(standing_in(PATCH, whole))
+        stack.enter_context(standing_in(PATCH, {"aten::scaled_dot_product_attention": layers.attention}))
+        stack.enter_context(standing_in(PATCH, {"aten::linear": addends.linear}))
         stack.enter_context(standing_in(PATCH, addends.UNDER_TRANSFORMS, keys=[_operators.BEFORE_TRANSFORMS]))
         stack.enter_context(fast_path_off.held_by(stack))
         yield
