@@ -117,7 +117,7 @@ def with_whole_terms(stand_in: StandIn) -> StandIn:
     """A sum of floats that is asked for in an integer type casts each term."""
 
     def summing(proceed: Callable[..., Tensor], /, x: Tensor, *args: Any, **keywords: Any) -> Any:
-        dtype = keywords.get("dtype") or getattr(keywords.get("out"), "dtype", None)
+        dtype = keywords.get("dtype") or keywords.get("out", x).dtype
         if dtype in INTEGERS and is_open(x.dtype, dtype):
             x = converted(x, dtype)
         return stand_in(proceed, x, *args, **keywords)
@@ -170,8 +170,8 @@ def with_result_rounded_once(name: str, stand_in: StandIn) -> StandIn:
     ((place, key),) = written
 
     def rounding(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-        out = args[place] if place < len(args) else keywords[key]
-        if getattr(out, "dtype", None) not in _SHORT:
+        out = args[place] if place < len(args) else keywords.get(key)
+        if not isinstance(out, Tensor) or out.dtype not in _SHORT:
             return stand_in(proceed, *args, **keywords)
         dtype = _common_type([each for each in args if isinstance(each, Tensor)])
         if not is_open(dtype, out.dtype) or not has_memory(out):

@@ -34,11 +34,8 @@ def _span(x: Tensor) -> _Span:
 
 def _room(out: Tensor) -> _Span:
     """A kernel may resize its `out`, which then grows into the rest of the storage."""
-    storage = out.untyped_storage()
-    return (
-        storage.data_ptr() + out.storage_offset() * out.element_size(),
-        storage.data_ptr() + storage.nbytes(),
-    )
+    storage, skipped = out.untyped_storage(), int(out.storage_offset()) * out.element_size()
+    return storage.data_ptr() + skipped, storage.data_ptr() + storage.nbytes()
 
 
 def _overlaps_itself(x: Tensor) -> bool:
