@@ -83,6 +83,7 @@ def op_calls():
     return calls
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # PyTorch 2.16's opcheck reads it
 @pytest.mark.parametrize("name", [rules.name for rules in OPS])
 def test_opcheck(op_calls, name):
     op = getattr(torch.ops.roundonce, name).default

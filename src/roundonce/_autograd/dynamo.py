@@ -39,7 +39,7 @@ def _settings_text(*fields: Any) -> str:
 
 def _storable(value: Any) -> Any:
     """Respell what a graph cannot hold."""
-    if isinstance(value, torch.Tensor):  # the compiler refuses to ask NumPy 2.6 whether a tensor is a dtype
+    if isinstance(value, (torch.Tensor, np.ndarray)):  # the compiler will not ask NumPy 2.6 if one is a dtype
         return value
     if isinstance(value, (type, np.dtype)):
         return _type_name(value)
