@@ -1,14 +1,13 @@
 """The kernels' language means what Python means, and refuses the rest."""
 
-import ctypes
 import inspect
 import itertools
 import math
 from typing import Annotated, NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from kernel_programs import compiled
 
 from roundonce._backends.cpu import jobs, target
 from roundonce._backends.cpu.compiler import fpu
@@ -24,20 +23,6 @@ NONZERO = [each for each in INTEGERS if each] + [2**62 + 1, -(2**63) + 1]
 FINITE = [-7.5, -2.0, -0.1, 1e-30, 0.3, 1.0, 2.0, 1e30]
 FLOATS = [*FINITE, 0.0, -0.0, math.inf, -math.inf, math.nan]
 BOOLS = [False, True]
-
-
-def compiled(kernel):
-    """Return a kernel as a function of arrays."""
-    machine, linker = target.machine(), llvm.create_lljit_compiler(use_jit_link=target.HAS_JITLINK)
-    code = machine.emit_object(optimise(kernel, "entry", machine))
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("entry")
-    library = builder.link(linker, "test")
-
-    def run(*arrays, linker=linker):
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))
-        signature(library["entry"])(*[each.ctypes.data for each in arrays])
-
-    return run
 
 
 def compiled_for(function, kinds, results):

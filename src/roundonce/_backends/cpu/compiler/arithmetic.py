@@ -4,7 +4,8 @@ They mean what they do in Python, except where that needs big integers or except
 
 - `+`, `-` and `*` of integers must not overflow, `<<` drops high bits, and a shift is by 0 to 63.
 - An integer `//` or `%` that would trap gives 0, and a float's division by 0 is IEEE's.
-- An integer that meets a float is rounded to one first, in comparisons, `min` and `max` too.
+- An integer that meets a float is rounded to one first, in comparisons, `min` and `max` too. So are both
+  sides of `/`.
 """
 
 import contextlib
