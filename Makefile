@@ -4,7 +4,8 @@ PYTEST := .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ROUTINE := not huge and not exhaustive and not thorough
 
 .PHONY: run test test-quick test-all test-huge test-exhaustive test-triton test-opinfo find-stalls find-cliffs bench gpu
-.PHONY: test-same-bits test-arm test-windows test-newest test-oldest-llvmlite test-oldest-torch test-oldest-triton
+.PHONY: test-bounds test-same-bits test-arm test-windows
+.PHONY: test-newest test-oldest-llvmlite test-oldest-torch test-oldest-triton
 
 run: .venv-run/.installed
 	.venv-run/bin/roundonce demo $(if $(TEXT_FILE),"$$TEXT_FILE")
@@ -43,6 +44,10 @@ test-exhaustive: .venv/.installed
 
 test-triton: .venv/.installed
 	$(PYTEST) tests/backends/triton
+
+test-bounds: .venv/.installed
+	$(PYTEST) -p checked -m "not slow and $(ROUTINE)" tests/ops \
+		$(addprefix tests/backends/cpu/test_,*tiers.py tables.py factors*.py formats.py) $(ARGS)
 
 test-opinfo: .venv/.installed
 	.venv/bin/python tools/compare_opinfo.py $(ARGS)

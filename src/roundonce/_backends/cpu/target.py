@@ -37,7 +37,7 @@ HAS_AVX512_FP16 = "+avx512fp16" in FEATURES
 HAS_JITLINK = "windows" not in TRIPLE
 
 
-def machine() -> Any:
+def machine(level: int = 3) -> Any:
     reloc, model = ("pic", "small") if HAS_JITLINK else ("static", "jitdefault")
     target = llvm.Target.from_triple(TRIPLE)
-    return target.create_target_machine(cpu=CPU, features=FEATURES, opt=3, reloc=reloc, codemodel=model)
+    return target.create_target_machine(cpu=CPU, features=FEATURES, opt=level, reloc=reloc, codemodel=model)

@@ -4,12 +4,12 @@ import importlib
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from roundonce._backends.cpu.compiler import arithmetic, structs, vectors
+from roundonce._backends.cpu.compiler import arithmetic, bounds, structs, vectors
 from roundonce._backends.cpu.compiler.inlining import inline_early
 from roundonce._backends.cpu.compiler.statements import write_body
 from roundonce._backends.cpu.compiler.values import (
@@ -102,15 +102,27 @@ class _Module:
         return with_registers(result, returned.__next__)
 
 
-def optimise(function: Callable[..., None], entry: str, machine: Any) -> Any:
+def _write(function: Callable[..., None], entry: str, machine: Any, is_checked: bool) -> Any:
     """Return a function as LLVM code, in which only `entry` is visible. Annotations type its parameters."""
     written = _Module()
     written.code.triple, written.code.data_layout = machine.triple, str(machine.target_data)
+    if is_checked:
+        bounds.declare_checks(written.code)
     parameters = inspect.signature(function).parameters.values()
     written.define(function, entry, {each.name: structs.example_of(each.annotation) for each in parameters})
-    inline_early(written.code)
+    (bounds.check_accesses if is_checked else inline_early)(written.code)
     module = llvm.parse_assembly(str(written.code))
     module.verify()
+    return module
+
+
+def with_checks(function: Callable[..., None], entry: str, machine: Any) -> Any:
+    """Optimising this would take longer than the tests that run it."""
+    return _write(function, entry, machine, is_checked=True)
+
+
+def optimise(function: Callable[..., None], entry: str, machine: Any) -> Any:
+    module = _write(function, entry, machine, is_checked=False)
     options = llvm.create_pipeline_tuning_options(speed_level=3)
     options.loop_unrolling = False  # the loops that matter are vectors already
     passes = llvm.create_pass_builder(machine, options)
@@ -118,11 +130,15 @@ def optimise(function: Callable[..., None], entry: str, machine: Any) -> Any:
     return module
 
 
-def optimised_module(name: str, variant: tuple[object, ...], entry: str, machine: Any) -> Any:
+def find_kernel(name: str, variant: tuple[object, ...]) -> Callable[..., None]:
     module_name, _, function_name = name.rpartition(".")
     module = importlib.import_module(f"roundonce._backends.cpu.kernels.{module_name}")
     function = getattr(module, function_name)
-    return optimise(function(*variant) if variant else function, entry, machine)
+    return cast(Callable[..., None], function(*variant) if variant else function)
+
+
+def optimised_module(name: str, variant: tuple[object, ...], entry: str, machine: Any) -> Any:
+    return optimise(find_kernel(name, variant), entry, machine)
 
 
 def compile_kernel(name: str, variant: tuple[object, ...], entry: str, machine: Any) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from llvmlite import ir
 
+from roundonce._backends.cpu.compiler.bounds import narrowed
 from roundonce._backends.cpu.compiler.values import (
     CompileError,
     Struct,
@@ -74,8 +75,8 @@ def set_element(pointer: Value, index: Value, value: Value) -> None:
 
 
 @functools.cache
-def _fields(layout: type) -> dict[str, tuple[int, Any]]:
-    """Return each field's place in words, and its annotation."""
+def _fields(layout: type) -> dict[str, tuple[int, int, Any]]:
+    """Return each field's place and size in words, and its annotation."""
     fields = {}
     place = 0
     for name, annotation in layout.__annotations__.items():
@@ -85,7 +86,7 @@ def _fields(layout: type) -> dict[str, tuple[int, Any]]:
         elif hasattr(annotation, "__metadata__"):
             annotation, words = typing.get_args(annotation)
             place += -place % 8  # a cache line
-        fields[name] = place, annotation
+        fields[name] = place, words, annotation
         place += words
     if issubclass(layout, Scratch) and place * 8 > layout.capacity:
         raise TypeError(f"{layout.__name__} does not fit a worker's scratch memory")
@@ -96,7 +97,7 @@ def _field(struct: Value, name: str) -> tuple[Any, Any]:
     """Return a pointer to a field, and its annotation."""
     if not isinstance(struct, Struct) or name not in _fields(struct.layout):
         raise CompileError(f"{describe(struct)} has no field `{name}`")
-    place, annotation = _fields(struct.layout)[name]
+    place, _, annotation = _fields(struct.layout)[name]
     return _element(struct.words, place), annotation
 
 
@@ -108,7 +109,8 @@ def _is_read_only(layout: Any, name: str) -> bool:
 def get_field(struct: Value, name: str) -> Value:
     field, annotation = _field(struct, name)
     if issubclass(struct.layout, Scratch) and annotation is not int:
-        return _pointing_to(annotation, field)
+        _, words, _ = _fields(struct.layout)[name]
+        return _pointing_to(annotation, narrowed(field, words, f"{struct.layout.__name__}.{name}"))
     word = builder().load(field)
     if _is_read_only(struct.layout, name):  # so LLVM may keep it in a register
         word.set_metadata("invariant.load", builder().module.add_metadata([]))
