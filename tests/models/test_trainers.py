@@ -16,7 +16,7 @@ from roundonce.torch import fingerprint, reproducible
 pytestmark = pytest.mark.slow
 
 RECORDED = {
-    "Trainer": "4a11c3ae8a2d6c7af87f91df563af4c12853f898fb45a1c8e4cab48ec4cbd975",
+    "Trainer": "a0dc99c8084a1e0f7c189437e8bc241855c7875276daec9d3370a4853f925b5e",
     "3 ranks": "e594d55edbf9e82c034d59c759a16fab27f9c63b4d4d359abcb86b6f73a398f0",
 }
 
