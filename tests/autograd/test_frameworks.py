@@ -19,7 +19,7 @@ from support import FLOATS, assert_same_bits, bits, from_bits, make_data
 import roundonce as ro
 from roundonce._backends.reference import arithmetic
 from roundonce._core.dtypes import BY_NAME
-from roundonce._ops.operation import OPERATIONS
+from roundonce._ops.base.operation import OPERATIONS
 
 FINITE = ["normal", "ties", "cancelling", "whole range"]
 

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map_only
 import roundonce as ro
 from roundonce._autograd.torch_ops import OPS
 from roundonce._ops.average_pooling import AvgPool
+from roundonce._ops.base.operation import OPERATIONS, Operation
 from roundonce._ops.draws import Draw
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.moments import Spread
-from roundonce._ops.operation import OPERATIONS, Operation
 from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
 from roundonce._ops.powers import PowWithScalar

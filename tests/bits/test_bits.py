@@ -13,8 +13,8 @@ from bits_inputs import Inputs
 from bits_table import differences, digest, measure, needs_block
 
 import roundonce as ro
-from roundonce.torch import _restated, reproducible
-from roundonce.torch._reproducible import catalogue
+from roundonce.torch import reproducible
+from roundonce.torch._table import TABLE
 
 RECORDED = bits_table.read()
 SETTINGS = {"get_num_threads", "set_num_threads", "supported", "use"}
@@ -59,8 +59,7 @@ class TestUnderReproducible:
             for name in filter(needs_block, CASES):
                 bits_table.outcome(name, "float32", "ordinary")
         reached = {family(each.name()) for each in profile.kineto_results.events()}
-        sums = (_restated.SUMS | _restated.PRODUCTS).keys() - _restated.widened.KERNELS.keys()
-        covered = {family(name) for name in (*catalogue._FAMILIES, *catalogue._STAND_INS, *sums)}
+        covered = {family(name) for name, entry in TABLE.items() if entry.kernel}
         assert sorted(covered - reached) == []
 
 

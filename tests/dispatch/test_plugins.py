@@ -24,7 +24,7 @@ from roundonce._cli import app
 from roundonce._core import plans
 from roundonce._core.dtypes import FLOAT32
 from roundonce._dispatch import support
-from roundonce._ops.running import run
+from roundonce._ops.base.running import run
 from roundonce._ops.unrounded import Rounded, Unrounded
 from roundonce.testing._cases import RECORDS
 from roundonce.testing._generator import OneTypeGenerator

@@ -18,8 +18,8 @@ import roundonce as ro
 from roundonce._arrays.torch import view
 from roundonce._backends import triton as backend
 from roundonce._core.plans import Keys, Scatter
+from roundonce._ops.base.running import run
 from roundonce._ops.draws import Draw
-from roundonce._ops.running import run
 from roundonce._ops.unrounded import Unrounded
 
 

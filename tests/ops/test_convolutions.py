@@ -12,8 +12,8 @@ from torch.nn import functional as F
 import roundonce as ro
 from roundonce._ops import convolving, windows
 from roundonce._ops.average_pooling import AvgPool, AvgPoolGrad
+from roundonce._ops.base.running import run
 from roundonce._ops.convolutions import FEATURES, IMAGE, WEIGHT, Convolution
-from roundonce._ops.running import run
 
 
 def stock(function, x, weight, bias=None, **options):

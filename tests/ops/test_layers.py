@@ -256,8 +256,8 @@ def test_an_infinity_does_not_hide_a_nan_weight():
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_attentions_memory_grows_with_the_length(causal):
+    from roundonce._ops.base.running import plan_and_run
     from roundonce._ops.layers.attention import AttentionGrad
-    from roundonce._ops.running import plan_and_run
 
     def peak(length):
         x = np.ones((length, 2), np.float16)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support import assert_same_bits
 
 import roundonce as ro
-from roundonce._ops.kinds import Kind
-from roundonce._ops.operation import OPERATIONS
+from roundonce._ops.base.kinds import Kind
+from roundonce._ops.base.operation import OPERATIONS
 
 
 def index_names(operator):

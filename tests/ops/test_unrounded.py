@@ -7,7 +7,7 @@ import pytest
 from support import FLOATS, KINDS, assert_same_bits, lay_out, make_data, reference, threads
 
 import roundonce as ro
-from roundonce._ops.running import run
+from roundonce._ops.base.running import run
 from roundonce._ops.unrounded import Rounded, Unrounded
 
 LARGEST = np.finfo("float64").max

@@ -204,7 +204,7 @@ def test_meanings_are_those_of_paddles_float32_kernels(line, dtype):
 
 def test_every_widened_name_is_a_kernel():
     assert [
-        name for name in [*widened.STAND_INS, *optimisers.NAMES] if not hasattr(paddle._C_ops, name)
+        name for name in [*widened.OVERRIDES, *optimisers.NAMES] if not hasattr(paddle._C_ops, name)
     ] == []
 
 

@@ -15,7 +15,7 @@ from roundonce._backends.reference import arithmetic
 from roundonce._core.dtypes import BFLOAT16, FLOAT32
 from roundonce._dispatch import names
 from roundonce._dispatch.plugins import PRIMITIVES
-from roundonce._ops.operation import OPERATIONS
+from roundonce._ops.base.operation import OPERATIONS
 from roundonce.testing import _suite, backend_suite
 from roundonce.testing._cases import RECORDS
 

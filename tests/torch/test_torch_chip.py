@@ -13,8 +13,9 @@ import roundonce as ro
 import roundonce.torch
 from roundonce._arrays import torch_private
 from roundonce._dispatch import chip, profiles
-from roundonce.torch._chip import judging_calls, names
+from roundonce.torch._chip import checking_support
 from roundonce.torch._dispatcher import unseen
+from roundonce.torch._table import TABLE
 
 pytestmark = pytest.mark.skipif(not torch_private.has(*torch_private.FOR_WATCH), reason="needs PyTorch 2.9")
 
@@ -24,7 +25,7 @@ IDS = torch.tensor([0, 1])
 
 @pytest.fixture(autouse=True, scope="module")
 def _judging():
-    with judging_calls():
+    with checking_support():
         yield
 
 
@@ -187,10 +188,8 @@ def test_compiled_code_is_noted_and_its_tracing_is_not_counted():
     assert ["torch.compile" in note for note in counts.unseen] == [True]
 
 
-def test_the_table_names_only_operators_that_both_sides_have():
-    theirs = {names.call(name) for name in torch_private.operator_names()}
-    assert set(names._OURS) <= theirs
-    assert set(ro.supported()) - set(names._OURS.values()) == {
+def test_the_table_names_each_operator_that_pytorch_has_too():
+    assert set(ro.supported()) - {entry.operator for entry in TABLE.values()} == {
         *("cast", "conv_transpose", "segment_sum", "segment_mean"),
         *(name for name in ro.supported() if name.endswith("_grad")),
     }

@@ -148,8 +148,8 @@ def test_a_call_that_waits_before_autograd_outlives_the_block():
         return proceed(*args)
 
     stack = contextlib.ExitStack()
-    stack.enter_context(_dispatcher.standing_in(_dispatcher.WATCH, {"aten::elu": closing}))
-    stack.enter_context(_dispatcher.standing_in(_dispatcher.WATCH, {"aten::elu": closing}, at_autograd=True))
+    stack.enter_context(_dispatcher.overriding(_dispatcher.WATCH, {"aten::elu": closing}))
+    stack.enter_context(_dispatcher.overriding(_dispatcher.WATCH, {"aten::elu": closing}, at_autograd=True))
     assert functional.elu(TERMS)[1] == 1
 
 

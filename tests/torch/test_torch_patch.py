@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import roundonce as ro
 from roundonce.torch import patch
-from roundonce.torch._restated import SUMS
+from roundonce.torch._table import SUMS
 
 BF16 = torch.bfloat16
 halves = pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)

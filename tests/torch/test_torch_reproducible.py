@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import roundonce as ro
 from roundonce._arrays.torch_private import operator_names
 from roundonce.torch import fingerprint, patch, reproducible, watch
-from roundonce.torch._reproducible import allowed, catalogue, names
+from roundonce.torch._table import TABLE, spellings
 
 TERMS = torch.tensor([2.0**40, 1, -(2.0**40)])  # whose stock sum is 0
 
@@ -142,8 +142,7 @@ class TestRefusals:
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the lists name operators that came later")
 def test_every_listed_name_is_an_operator():
-    spellings = {each for name in operator_names() for each in names.spellings(name)}
-    assert {*allowed.ALLOWED, *allowed.ON_INTEGERS, *catalogue._FAMILIES, *catalogue._STAND_INS} <= spellings
+    assert TABLE.keys() - {each for name in operator_names() for each in spellings(name)} == set()
 
 
 class Model(nn.Module):

@@ -12,7 +12,8 @@ from support import run_python
 from torch.utils._pytree import tree_leaves
 
 from roundonce.torch import reproducible
-from roundonce.torch._reproducible import allowed, ordering, pooling
+from roundonce.torch._table import TABLE, ordering
+from roundonce.torch._table.entries import Stock
 
 pytestmark = pytest.mark.slow
 
@@ -156,8 +157,15 @@ CALLS = {
     "scatter.reduce scatter_.reduce": lambda f, x, y: f(x, 3, IDS.expand(SHAPE), y, reduce="multiply"),
     "scatter.value_reduce scatter_.value_reduce": lambda f, x, y: f(x, 3, IDS.expand(SHAPE), 3, reduce="add"),
 }
+
+
+def known(*flags):
+    return {name for name, entry in TABLE.items() if any(each in entry.stock for each in flags)}
+
+
+ON_INTEGERS = known(Stock.SAME_ON_INTEGERS)
 # Their results hold no computed value, or only another device has their kernels.
-NOT_RUN = allowed.BOOKKEEPING | {
+NOT_RUN = known(Stock.COMPUTES_NOTHING) | {
     *("empty", "empty_like", "new_empty", "new_empty_strided", "_resize_output", "set"),
     *("_copy_from", "_copy_from_and_resize", "_pin_memory"),
 }
@@ -191,7 +199,7 @@ def digests(layout="contiguous", threads=1):
             for place, (text, call) in enumerate(CALLS.items()):
                 for name in text.split():
                     packet, _, overload = name.partition(".")
-                    if not hasattr(aten, packet) or (name in allowed.ON_INTEGERS and dtype.is_floating_point):
+                    if not hasattr(aten, packet) or (name in ON_INTEGERS and dtype.is_floating_point):
                         continue
                     operator = getattr(getattr(aten, packet), overload) if overload else getattr(aten, packet)
                     torch.default_generator.manual_seed(0)
@@ -217,7 +225,8 @@ def expected():
 
 
 def test_the_whole_list_is_run(expected):
-    listed = {*allowed.ALLOWED, *allowed.ON_INTEGERS, *ordering.STAND_INS, *pooling.STAND_INS} - NOT_RUN
+    mended = "signbit", "copysign", "max_pool2d_with_indices", "max_pool3d_with_indices"
+    listed = {*known(Stock.SAME), *ON_INTEGERS, *ordering.EXTREMES, *mended} - NOT_RUN
     present = {name for name in listed if hasattr(aten, name.partition(".")[0])}
     assert sorted(present - {key.split()[0] for key in expected}) == []
 

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 import roundonce as ro
 from roundonce.torch import reproducible
-from roundonce.torch._reproducible import casts, literals
+from roundonce.torch._reproducible import literals
+from roundonce.torch._table import casts
 
 E4M3, HALF, BFLOAT = torch.float8_e4m3fn, torch.float16, torch.bfloat16
 # Just past a tie, by less than float32 sees. Rounded twice, each gives 1.

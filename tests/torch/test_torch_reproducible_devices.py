@@ -13,9 +13,10 @@ from torch.optim import swa_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from roundonce._arrays.torch_private import FOREACH_DEVICES, has_kernel, operator_names
+from roundonce._modes.lowering import UncoveredError
 from roundonce.torch import _operators, fingerprint, paused, reproducible
-from roundonce.torch._reproducible import autocasting, cells, pooling
-from roundonce.torch._reproducible.refusing import UncoveredError
+from roundonce.torch._reproducible import autocasting
+from roundonce.torch._table import TABLE, cells
 
 LOWER = torch.bfloat16
 # Each takes a matrix of the lower type, and one of float32.
@@ -198,7 +199,7 @@ def test_a_whole_sequence_is_covered_on_the_cpu_alone():
         with paused():
             torch.testing.assert_close(found, expected)
     with FakeTensorMode(), pytest.raises(UncoveredError, match="RNNCell"):
-        cells.COMPOSITES["rnn_tanh.input"](torch.ones(5, 2, 3, device="cuda"))
+        TABLE["rnn_tanh.input"].whole(torch.ones(5, 2, 3, device="cuda"))
 
 
 def test_a_window_of_minus_infinity_takes_its_first_index():
@@ -209,7 +210,7 @@ def test_a_window_of_minus_infinity_takes_its_first_index():
         values, indices = torch.ops.aten.max_pool2d_with_indices(*args)
         return values, indices.masked_fill(values == -math.inf, 0)
 
-    _, indices = pooling.STAND_INS["max_pool2d_with_indices"](as_cudas_channels_last, x, [2, 2])
+    _, indices = TABLE["max_pool2d_with_indices"].kernel(as_cudas_channels_last, x, [2, 2])
     assert indices.flatten().tolist() == [0, 2, 8, 10, 0, 2, 8, 15]
 
 

@@ -9,9 +9,9 @@ import torch
 from printed import printed_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from roundonce._modes.lowering import UncoveredError
 from roundonce.torch import reproducible
-from roundonce.torch._reproducible import operands, sampling
-from roundonce.torch._reproducible.refusing import UncoveredError
+from roundonce.torch._table import operands, sampling
 
 PRINTED = printed_in("layers.md", "reproducible.md")
 META = torch.device("meta")

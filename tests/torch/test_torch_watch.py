@@ -155,7 +155,7 @@ def test_layer_norms_stalled_gradient_is_the_worst():
         layer(torch.randn(2000, 2).to(BF16)).backward(ONES[:4000].view(-1, 2))
     (row,) = [row for row in report.rows if row.operator == "layer_norm backward (bias)"]
     assert (row.module, row.against, row.one_rounding) == ("LayerNorm", "float64", 0)
-    assert row.error == 1 - layer.bias.grad[0].item() / 2000 > 0.4
+    assert round(row.error, 12) == round(1 - layer.bias.grad[0].item() / 2000, 12) > 0.4
 
 
 def test_kernels_that_write_in_place_or_return_nothing():

@@ -16,10 +16,10 @@ from roundonce._core import lazy
 from roundonce._core.arguments import is_number
 from roundonce._core.shape_dtype import Array
 from roundonce._dispatch import plan_cache
-from roundonce._ops.kinds import LIST_KINDS
-from roundonce._ops.operands import frontend_for, resolve
-from roundonce._ops.operation import Operation
-from roundonce._ops.running import plan_and_run
+from roundonce._ops.base.kinds import LIST_KINDS
+from roundonce._ops.base.operands import frontend_for, resolve
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import plan_and_run
 
 Arguments = ParamSpec("Arguments")
 
@@ -38,7 +38,9 @@ def public(define: Callable[Arguments, Operation], module: str = "roundonce") ->
     name, signature = define.__name__, inspect.signature(define)
     rules: type[Operation] = (*typing.get_args(signature.return_annotation), signature.return_annotation)[0]
     first = next(iter(rules.kinds))
-    places = [(list(signature.parameters).index(each), each) for each in (first, rules.understudy) if each]
+    places = [
+        (list(signature.parameters).index(each), each) for each in (first, rules.after_scalar_operand) if each
+    ]
     takes_list = rules.kinds[first] in LIST_KINDS
     DEFINITIONS[name] = define
 

@@ -18,14 +18,14 @@ from roundonce._autograd.jax_sharding import agreeing, result_types
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import Array, ShapeDtype, is_float, shape_dtype, type_name
 from roundonce._dispatch.settings import applying, current_settings, for_gradient
-from roundonce._ops.batching import Batch
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import Widest
+from roundonce._ops.base.kinds import Kind
+from roundonce._ops.base.operands import adopt
+from roundonce._ops.base.operation import Gradients, Operation, no_forward_mode
+from roundonce._ops.base.running import run
 from roundonce._ops.cast import Cast
-from roundonce._ops.checks import Widest
-from roundonce._ops.kinds import Kind
-from roundonce._ops.operands import adopt
-from roundonce._ops.operation import Gradients, Operation, no_forward_mode
 from roundonce._ops.reductions import stretched
-from roundonce._ops.running import run
 
 _primitive = Primitive("roundonce")
 _primitive.multiple_results = True

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from roundonce._core.shape_dtype import Array, type_name
-from roundonce._ops.operation import Operation
+from roundonce._ops.base.operation import Operation
 from roundonce._ops.powers import Pow, PowWithScalar
 
 _LOW_BITS = 2**12 - 1  # of a float32, which rounding seldom leaves at 0

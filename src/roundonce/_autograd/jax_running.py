@@ -19,9 +19,9 @@ from roundonce._core.views import numpy_address
 from roundonce._dispatch import support
 from roundonce._dispatch.catalogue import HOST
 from roundonce._dispatch.settings import Settings, applying
-from roundonce._ops.checks import check_size
-from roundonce._ops.operation import Operation
-from roundonce._ops.running import run
+from roundonce._ops.base.checks import check_size
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import run
 
 _ALIGNMENT = 64  # JAX adopts memory that starts at a multiple of this, and copies any other
 

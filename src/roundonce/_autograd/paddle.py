@@ -12,9 +12,9 @@ from roundonce._core.places import Place, users_place
 from roundonce._core.shape_dtype import ShapeDtype, is_float, shape_dtype, type_name
 from roundonce._dispatch import call_counts
 from roundonce._dispatch.settings import applying, current_settings, for_gradient
-from roundonce._ops.operands import adopt
-from roundonce._ops.operation import Operation
-from roundonce._ops.running import run
+from roundonce._ops.base.operands import adopt
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import run
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from roundonce._autograd.torch_ops import (
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import ShapeDtype
 from roundonce._dispatch.settings import Settings, applying, current_settings, for_gradient
-from roundonce._ops.batching import Batch
-from roundonce._ops.operands import adopt
-from roundonce._ops.operation import Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.operands import adopt
+from roundonce._ops.base.operation import Gradients, Operation
 from roundonce._ops.reductions import stretched
 
 
@@ -34,7 +34,7 @@ class _PyTorch:
     def apply(self, operation: Operation) -> Any:
         # `functionalize` takes a custom op, but no autograd.Function.
         if frontend.is_transformed() and not (self.in_dispatcher or innermost_transform() == "Functionalize"):
-            call = _Call(operation.abstract(), current_settings())
+            call = _Saved(operation.abstract(), current_settings())
             outputs = _Transformed.apply(call, *operation.arrays())  # type: ignore[no-untyped-call]
         else:
             outputs = OPS[type(operation)](*to_arguments(operation))
@@ -57,7 +57,7 @@ class _PyTorch:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Saved:
     operation: Operation  # abstract
     settings: Settings
 
@@ -69,7 +69,7 @@ def _as_its_gradient(array: torch.Tensor, *_: Any) -> ShapeDtype:
 
 def _save(ctx: Any, operation: Operation, settings: Settings) -> None:
     wanted = [name for name, array in operation.named_arrays() if array.requires_grad]
-    ctx.call, ctx.wanted = _Call(operation.map_arrays(_as_its_gradient), settings), wanted
+    ctx.call, ctx.wanted = _Saved(operation.map_arrays(_as_its_gradient), settings), wanted
     ctx.on = _PyTorch(operation.data_array().device)
     ctx.save_for_backward(*operation.needed_for(wanted))
     ctx.set_materialize_grads(False)
@@ -106,7 +106,7 @@ class _Transformed(torch.autograd.Function):
     """torch.func and forward mode take no rules from a custom op, and so get them from here."""
 
     @staticmethod
-    def forward(call: _Call, *arrays: torch.Tensor) -> Any:
+    def forward(call: _Saved, *arrays: torch.Tensor) -> Any:
         operation = call.operation.with_arrays(arrays)
         with applying(call.settings):
             return OPS[type(operation)](*to_arguments(operation))
@@ -136,7 +136,7 @@ class _Transformed(torch.autograd.Function):
         )
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], call: _Call, *arrays: torch.Tensor) -> Any:
+    def vmap(info: Any, in_dims: tuple[Any, ...], call: _Saved, *arrays: torch.Tensor) -> Any:
         batch = Batch(_PyTorch(arrays[0].device), info.batch_size)
         return _vmap(batch, call.operation.with_arrays(arrays), call.settings, in_dims[1:])
 

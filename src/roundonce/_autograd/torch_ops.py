@@ -15,9 +15,9 @@ from roundonce._core.arguments import is_symbolic
 from roundonce._core.shape_dtype import ShapeDtype, shape_dtype
 from roundonce._dispatch.profiles import Profile
 from roundonce._dispatch.settings import Settings, applying, current_settings
-from roundonce._ops.kinds import Kind
-from roundonce._ops.operation import OPERATIONS, Operation
-from roundonce._ops.running import run
+from roundonce._ops.base.kinds import Kind
+from roundonce._ops.base.operation import OPERATIONS, Operation
+from roundonce._ops.base.running import run
 
 _SCHEMA_TYPES = {
     Kind.DATA: "Tensor",

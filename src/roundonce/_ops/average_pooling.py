@@ -14,12 +14,12 @@ from roundonce._core.formulas import Value
 from roundonce._core.plans import Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, memory_order
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_float_result
-from roundonce._ops.evaluating import evaluate, working_type
-from roundonce._ops.kinds import Extents, Flag, Floats, Integer, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import check_float_result
+from roundonce._ops.base.evaluating import evaluate, working_type
+from roundonce._ops.base.kinds import Extents, Flag, Floats, Integer, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.windows import Progression, channels_last_order, padded, spanning
 
 Integers = NDArray[np.int64]
@@ -66,21 +66,21 @@ def _runs(starts: Integers, stops: Integers, period: int) -> list[_Run]:
     ]
 
 
-def _sum(call: Call, out: View, x: View, ranges: Sequence[_Ranges], is_mean: bool = False) -> None:
+def _sum(planner: Planner, out: View, x: View, ranges: Sequence[_Ranges], is_mean: bool = False) -> None:
     first = x.ndim - len(ranges)
     margins: Sequence[int] = [
         min(max(-int(starts[0]), int(stops[-1]) - length, 0), length)
         for (starts, stops, _), length in zip(ranges, x.shape[first:], strict=True)
     ]
     has_many = math.prod([2 * margin + 1 for margin in margins]) > _FEW_BOXES
-    x, margins = padded(call, x, margins if has_many else [0] * len(ranges))
+    x, margins = padded(planner, x, margins if has_many else [0] * len(ranges))
     runs = [_runs(*each) for each in map(_Ranges.within, ranges, x.shape[first:], margins)]
     for box in itertools.product(*runs):
         results, terms, lengths = zip(*box, strict=True)
         source = spanning(x, first, terms)
         kept = [axis for axis in range(source.ndim) if axis < first or (axis - first) % 3 < 2]
         divisor = math.prod(lengths) if is_mean else 1
-        call.backend.reduce(Reduce(spanning(out, first, results), source.move_to_front(kept), divisor))
+        planner.backend.reduce(Reduce(spanning(out, first, results), source.move_to_front(kept), divisor))
 
 
 def _quotient(x: Value, count: Value) -> Value:
@@ -126,14 +126,14 @@ class _Pooling(Operation):
         margin = self.padding[axis] if self.window and self.counts_padding else 0
         return _runs(*self.windows(axis, length, count).within(length + 2 * margin, margin))
 
-    def divide(self, call: Call, out: View, x: View, lengths: Shape) -> None:
+    def divide(self, planner: Planner, out: View, x: View, lengths: Shape) -> None:
         """Divide by each window's count, on an image of these lengths."""
         first, working = x.ndim - len(lengths), working_type(out.dtype, x.dtype)
         for box in itertools.product(*map(self._counts, itertools.count(), lengths, x.shape[first:])):
             places, _, counts = zip(*box, strict=True)
             target, source = (spanning(each, first, places) for each in (out, x))
             count = float(self.divisor or math.prod(counts))
-            evaluate(call, _quotient, [target], target.shape, source, count, working=working)
+            evaluate(planner, _quotient, [target], target.shape, source, count, working=working)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         transpose = AvgPoolGrad if isinstance(self, AvgPool) else AvgPool
@@ -147,16 +147,18 @@ class _Pooling(Operation):
 class AvgPool(_Pooling, counts_as="mean"):
     """An adaptive average is exact. Any other is an exact sum, in float32 at least, over its count."""
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if not result.size:
             return
-        x, lengths = call.apart_from_out(self.x), self.x.shape[-len(self.size) :]
+        x, lengths = planner.apart_from_out(self.x), self.x.shape[-len(self.size) :]
         sums, working = result, working_type(x.dtype, result.dtype)
         if self.window and result.dtype is not working:
-            sums = call.empty(result.shape, working, memory_order(result.strides))
-        _sum(call, sums, x, list(map(self.windows, itertools.count(), lengths, self.size)), not self.window)
+            sums = planner.empty(result.shape, working, memory_order(result.strides))
+        _sum(
+            planner, sums, x, list(map(self.windows, itertools.count(), lengths, self.size)), not self.window
+        )
         if self.window:
-            self.divide(call, result, sums, lengths)
+            self.divide(planner, result, sums, lengths)
 
 
 class AvgPoolGrad(_Pooling, counts_as="mean_grad"):
@@ -170,12 +172,12 @@ class AvgPoolGrad(_Pooling, counts_as="mean_grad"):
             return _Ranges((ends - self.window[axis]) // stride + 1, ends // stride + 1, stride)
         return self.windows(axis, count, length)  # adaptive windows hold each other
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if result.size:
             grad, counts = self.x, self.x.shape[-len(self.size) :]
-            shares = call.empty(
+            shares = planner.empty(
                 grad.shape, working_type(grad.dtype, result.dtype), memory_order(grad.strides)
             )
             if grad.size:
-                self.divide(call, shares, grad, self.size)
-            _sum(call, result, shares, list(map(self._holders, itertools.count(), self.size, counts)))
+                self.divide(planner, shares, grad, self.size)
+            _sum(planner, result, shares, list(map(self._holders, itertools.count(), self.size, counts)))

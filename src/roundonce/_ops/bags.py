@@ -14,12 +14,12 @@ from roundonce._core.plans import Bags, Convert, Gather, Keys, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, dense_strides
 from roundonce._dispatch.settings import current_settings
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_float_result
+from roundonce._ops.base.checks import check_float_result
+from roundonce._ops.base.evaluating import evaluate, working_type
+from roundonce._ops.base.kinds import Count, Flag, Floats, Ids, Offsets, Padding, Text, Type, Weights
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.embedding import as_padding, check_padding, check_sparse, check_table, row_keys
-from roundonce._ops.evaluating import evaluate, working_type
-from roundonce._ops.kinds import Count, Flag, Floats, Ids, Offsets, Padding, Text, Type, Weights
-from roundonce._ops.operation import Framework, Gradients, Operation
 from roundonce._ops.products import Vecdot
 
 _GATHERED = 2**18  # elements at a time, for the gradient of the weights
@@ -58,14 +58,14 @@ class _Bagged(Operation):
         if len(grad.shape) != 2 or grad.shape != (*self.bag_count(), *width):
             raise ValueError(f"grad has shape {grad.shape}, but needs a row for each bag")
 
-    def keys(self, call: Call, row_count: int) -> tuple[Keys, Keys]:
+    def keys(self, planner: Planner, row_count: int) -> tuple[Keys, Keys]:
         """Return each id's row and its bag. Both are NO_ROW, or neither."""
         ids, offsets, padding_idx = self.bagging()
-        rows = row_keys(call, ids, row_count, padding_idx)
+        rows = row_keys(planner, ids, row_count, padding_idx)
         if offsets is not None and offsets.size == 0:
-            nowhere = row_keys(call, call.constant(0, ids.shape), 1, 0)
+            nowhere = row_keys(planner, planner.constant(0, ids.shape), 1, 0)
             return nowhere, nowhere
-        return rows, call.backend.bags(Bags(rows, offsets, current_settings().check_indices))
+        return rows, planner.backend.bags(Bags(rows, offsets, current_settings().check_indices))
 
     def gradients(
         self,
@@ -104,10 +104,13 @@ class EmbeddingBag(_Bagged, primitives=["scatter", "evaluate"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype((*self.bag_count(), *self.weight.shape[1:]), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        rows, bags = self.keys(call, self.weight.shape[0])
-        table, weights = call.apart_from_out(self.weight), self.weights and call.apart_from_out(self.weights)
-        call.backend.scatter(
+    def plan(self, planner: Planner, result: View) -> None:
+        rows, bags = self.keys(planner, self.weight.shape[0])
+        table, weights = (
+            planner.apart_from_out(self.weight),
+            self.weights and planner.apart_from_out(self.weights),
+        )
+        planner.backend.scatter(
             Scatter(result, None, table, bags, "mean" if self.mode == "mean" else "sum", weights, rows)
         )
 
@@ -165,22 +168,22 @@ class _TableGradient(_Bagged):
         self.check_bags(self.num_embeddings, dtype, self.weights, self.mode)
         self.check_gradient(self.grad, self.grad.shape[1:])
 
-    def scatter(self, call: Call, result: View, rows: Keys, bags: Keys) -> None:
+    def scatter(self, planner: Planner, result: View, rows: Keys, bags: Keys) -> None:
         shares = self.grad
         if self.mode == "mean":
             working = working_type(self.grad.dtype, result.dtype)
-            sizes, shares = call.empty(self.bag_count(), INT64), call.empty(self.grad.shape, working)
-            call.backend.scatter(Scatter(sizes, None, call.constant(1, self.ids.shape), bags, "sum"))
-            evaluate(call, _share, [shares], shares.shape, self.grad, sizes.insert(1), working=working)
-        call.backend.scatter(Scatter(result, None, shares, rows, "sum", self.weights, bags))
+            sizes, shares = planner.empty(self.bag_count(), INT64), planner.empty(self.grad.shape, working)
+            planner.backend.scatter(Scatter(sizes, None, planner.constant(1, self.ids.shape), bags, "sum"))
+            evaluate(planner, _share, [shares], shares.shape, self.grad, sizes.insert(1), working=working)
+        planner.backend.scatter(Scatter(result, None, shares, rows, "sum", self.weights, bags))
 
 
 class BagGrad(_TableGradient, counts_as="embedding_bag"):
     def result(self) -> ShapeDtype:
         return ShapeDtype((self.num_embeddings, *self.grad.shape[1:]), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        self.scatter(call, result, *self.keys(call, self.num_embeddings))
+    def plan(self, planner: Planner, result: View) -> None:
+        self.scatter(planner, result, *self.keys(planner, self.num_embeddings))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return self.gradients(on, wanted, self.grad, grads[0], self.weights, self.mode)
@@ -193,12 +196,14 @@ class BagSparseGrad(_TableGradient, counts_as="embedding_bag"):
     def results(self, rows: int = 0) -> tuple[ShapeDtype, ...]:
         return ShapeDtype((rows,), INT64.name), ShapeDtype((rows, *self.grad.shape[1:]), self.dtype)
 
-    def compute(self, call: Call, dtype: str) -> tuple[View, ...]:
-        keys, bags = self.keys(call, self.num_embeddings)
-        distinct, ranks = call.backend.unique(keys)
-        rows, values = (call.empty(each.shape, BY_NAME[each.dtype]) for each in self.results(distinct.size))
-        call.backend.convert(Convert(rows, distinct))
-        self.scatter(call, values, ranks, bags)
+    def compute(self, planner: Planner, dtype: str) -> tuple[View, ...]:
+        keys, bags = self.keys(planner, self.num_embeddings)
+        distinct, ranks = planner.backend.unique(keys)
+        rows, values = (
+            planner.empty(each.shape, BY_NAME[each.dtype]) for each in self.results(distinct.size)
+        )
+        planner.backend.convert(Convert(rows, distinct))
+        self.scatter(planner, values, ranks, bags)
         return rows, values
 
 
@@ -222,23 +227,23 @@ class BagWeightsGrad(_Bagged, counts_as="embedding_bag"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.ids.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        keys, tables = self.keys(call, self.weight.shape[0]), (self.weight, self.grad)
+    def plan(self, planner: Planner, result: View) -> None:
+        keys, tables = self.keys(planner, self.weight.shape[0]), (self.weight, self.grad)
         count, width = result.size, self.weight.shape[1]
         step = max(min(_GATHERED // max(width, 1), count), 1)
         buffers, dots = (
-            [call.empty((step, width), table.dtype) for table in tables],
-            call.empty((count,), result.dtype),
+            [planner.empty((step, width), table.dtype) for table in tables],
+            planner.empty((count,), result.dtype),
         )
         for first in range(0, count, step):
             pair = [buffer.part(0, 0, min(step, count - first)) for buffer in buffers]
             for gathered, table, own in zip(pair, tables, keys, strict=True):
                 some = own.rows.restride((count,), (own.rows.dtype.size,)).part(0, first, gathered.shape[0])
-                call.backend.gather(Gather(gathered, table, own._replace(rows=some)))
+                planner.backend.gather(Gather(gathered, table, own._replace(rows=some)))
             Vecdot(pair[0], pair[1], None, self.dtype, -1, False).plan(
-                call, dots.part(0, first, pair[0].shape[0])
+                planner, dots.part(0, first, pair[0].shape[0])
             )
-        call.backend.convert(
+        planner.backend.convert(
             Convert(result, dots.restride(result.shape, dense_strides(result.shape, dots.dtype.size)))
         )
 

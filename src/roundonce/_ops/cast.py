@@ -7,10 +7,10 @@ from roundonce._core.dtypes import as_dtype
 from roundonce._core.plans import Convert
 from roundonce._core.shape_dtype import Array, ShapeDtype, is_float, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.kinds import Data, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.kinds import Data, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 class Cast(Operation, primitives=["convert"]):
@@ -22,9 +22,9 @@ class Cast(Operation, primitives=["convert"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.x.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if not self.x.is_same(result):
-            call.backend.convert(Convert(result, call.apart_from_out(self.x)))
+            planner.backend.convert(Convert(result, planner.apart_from_out(self.x)))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(Cast(grads[0], type_name(self.x)))}
@@ -36,8 +36,8 @@ class Cast(Operation, primitives=["convert"]):
 class SaturatingCast(Cast, counts_as="cast"):
     """Its derivatives are those of a plain cast, which ignore the rounding."""
 
-    def plan(self, call: Call, result: View) -> None:
-        call.backend.convert(Convert(result, call.apart_from_out(self.x), saturate=True))
+    def plan(self, planner: Planner, result: View) -> None:
+        planner.backend.convert(Convert(result, planner.apart_from_out(self.x), saturate=True))
 
     def linear(self) -> Operation:
         return Cast(self.x, self.dtype)

@@ -10,12 +10,12 @@ from typing import Any
 from roundonce._core.arguments import Ints, Shape, as_count, as_shape
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, Batched
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_float_result, wider_type
+from roundonce._ops.base.batching import Batch, Batched
+from roundonce._ops.base.checks import Widest, check_float_result, wider_type
+from roundonce._ops.base.kinds import Count, Extents, Floats, Names, Text, Type, Weights
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.convolving import Sliding, find_features, find_image, find_weight
-from roundonce._ops.kinds import Count, Extents, Floats, Names, Text, Type, Weights
-from roundonce._ops.operation import Framework, Gradients, Operation
 from roundonce._ops.reductions import Sum, SumGrad
 from roundonce._ops.windows import channels_last_order
 
@@ -87,18 +87,18 @@ class _Convolution(Operation):
         x, weight = (channels_last_order(each.shape, strides(each)) for each in (self.x, self.weight))
         return x or weight
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if not result.size:
             return
         *given, sought = self.roles()
-        views = dict(zip(given, map(call.apart_from_out, (self.x, self.weight)), strict=True))
-        bias, how = self.bias and call.apart_from_out(self.bias), (self.sliding(), self.groups)
+        views = dict(zip(given, map(planner.apart_from_out, (self.x, self.weight)), strict=True))
+        bias, how = self.bias and planner.apart_from_out(self.bias), (self.sliding(), self.groups)
         if sought == FEATURES:
-            find_features(call, result, views[IMAGE], views[WEIGHT], bias, *how)
+            find_features(planner, result, views[IMAGE], views[WEIGHT], bias, *how)
         elif sought == IMAGE:
-            find_image(call, result, views[FEATURES], views[WEIGHT], bias, *how)
+            find_image(planner, result, views[FEATURES], views[WEIGHT], bias, *how)
         else:
-            find_weight(call, result, views[IMAGE], views[FEATURES], *how)
+            find_weight(planner, result, views[IMAGE], views[FEATURES], *how)
 
     def _like(self, x: Array, weight: Array, bias: Array, roles: Sequence[str], like: Array) -> "Convolution":
         how = self.stride, self.padding, self.dilation, self.groups, tuple(roles), tuple(like.shape)

@@ -14,7 +14,7 @@ from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import BOOL, FLOAT32, INT64, DType
 from roundonce._core.plans import Convert, Reduce
 from roundonce._core.views import View, dense_strides
-from roundonce._ops.call import Call
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.products import Contraction
 from roundonce._ops.windows import Progression, padded, spanning
 
@@ -60,12 +60,12 @@ def _bias_like(bias: View | None, out: View, groups: int) -> View | None:
     return bias and _grouped(bias.restride(out.shape, [0, *bias.strides, *[0] * (out.ndim - 2)]), 1, groups)
 
 
-def _fill(call: Call, out: View, bias: View | None = None) -> None:
+def _fill(planner: Planner, out: View, bias: View | None = None) -> None:
     """Write the sums that have no products."""
     if bias is None:
-        call.backend.convert(Convert(out, call.constant(0, out.shape)))
+        planner.backend.convert(Convert(out, planner.constant(0, out.shape)))
     else:
-        call.backend.reduce(Reduce(out, bias))
+        planner.backend.reduce(Reduce(out, bias))
 
 
 def _boxes(length: int, places: int, taps: int, along: Sliding) -> list[tuple[range, range]]:
@@ -133,12 +133,12 @@ def _following(view: View, is_interleaved: bool, *sets: Sequence[int]) -> list[i
     return [0, *itertools.chain(*sorted(sets, key=lambda each: fastest in each))]
 
 
-def _buffer(call: Call, size: int, dtype: DType) -> Callable[[Shape, Sequence[int]], View]:
+def _buffer(planner: Planner, size: int, dtype: DType) -> Callable[[Shape, Sequence[int]], View]:
     """Return a source of arrays that all share memory, since a captured plan keeps whatever it allocates."""
     memory: list[View] = []
 
     def laid_out(shape: Shape, order: Sequence[int]) -> View:
-        memory[:] = memory or [call.empty((size,), dtype)]
+        memory[:] = memory or [planner.empty((size,), dtype)]
         return memory[0].restride(shape, dense_strides(shape, dtype.size, order))
 
     return laid_out
@@ -147,17 +147,17 @@ def _buffer(call: Call, size: int, dtype: DType) -> Callable[[Shape, Sequence[in
 class _Multiplier:
     """Makes matrices of a product's arrays, as back ends are quickest at those."""
 
-    def __init__(self, call: Call, products: Sequence[_Product]) -> None:
-        self._call, first = call, products[0]
+    def __init__(self, planner: Planner, products: Sequence[_Product]) -> None:
+        self._planner, first = planner, products[0]
         weights, results = max(each.weight.size for each in products), max(each.out.size for each in products)
         rank = len(first.sliding)
         windows = max(
             math.prod(each.out.shape[: 2 + rank] + each.weight.shape[1 : 2 + rank]) for each in products
         )
         self._area = max(AREA, weights)
-        self._windows = _buffer(call, min(self._area, windows), first.x.dtype)
-        self._results = _buffer(call, min(self._area, results), first.out.dtype)
-        self._weights = _buffer(call, weights, first.weight.dtype)
+        self._windows = _buffer(planner, min(self._area, windows), first.x.dtype)
+        self._results = _buffer(planner, min(self._area, results), first.out.dtype)
+        self._weights = _buffer(planner, weights, first.weight.dtype)
 
     def _as_matrices(self, weight: View, is_interleaved: bool, *sets: list[int]) -> View:
         lines = [axes_of(weight.permute(each)) for each in sets]
@@ -165,7 +165,7 @@ class _Multiplier:
         if max(map(len, lines)) <= 1 and (weight.dtype.size in steps or not steps):
             return weight
         copy = self._weights(weight.shape, _following(weight, is_interleaved, *sets))
-        self._call.backend.convert(Convert(copy, weight))
+        self._planner.backend.convert(Convert(copy, weight))
         return copy
 
     def _gather(self, windows: View, x: View, sliding: Sequence[Sliding]) -> None:
@@ -173,11 +173,11 @@ class _Multiplier:
         boxes = list(map(_boxes, x.shape[3:], shape[2 : 2 + rank], shape[3 + rank :], sliding))
         pairs = math.prod([sum(len(places) * len(taps) for places, taps in each) for each in boxes])
         if pairs * math.prod(x.shape[:3]) < windows.size:
-            _fill(self._call, windows)
+            _fill(self._planner, windows)
         for box in itertools.product(*boxes):
             places, taps = zip(*box, strict=True)
             target = _cut(_cut(windows, places, 2), taps, 3 + rank)
-            self._call.backend.convert(Convert(target, _windows(x, sliding, places, taps)))
+            self._planner.backend.convert(Convert(target, _windows(x, sliding, places, taps)))
 
     def multiply(
         self, out: View, x: View, weight: View, bias: View | None, sliding: Sequence[Sliding]
@@ -207,23 +207,23 @@ class _Multiplier:
             self._gather(windows, _cut(x, tile[:2]), _moved(sliding, offsets))
             sums = self._results(target.shape, result_order)
             factors = windows, _cut(weight, tile[:1]), bias and _cut(bias, tile)
-            Contraction(*factors, sums.dtype.name, *labels, sums.shape, "matmul").plan(self._call, sums)
-            self._call.backend.convert(Convert(target, sums))
+            Contraction(*factors, sums.dtype.name, *labels, sums.shape, "matmul").plan(self._planner, sums)
+            self._planner.backend.convert(Convert(target, sums))
 
 
-def _run(call: Call, products: Sequence[_Product]) -> None:
-    multiplier = _Multiplier(call, products)
+def _run(planner: Planner, products: Sequence[_Product]) -> None:
+    multiplier = _Multiplier(planner, products)
     for each in products:
         multiplier.multiply(*each)
 
 
-def _with_padding(call: Call, image: View, sliding: Sequence[Sliding]) -> tuple[View, list[Sliding]]:
-    image, margins = padded(call, image, [along.padding for along in sliding])
+def _with_padding(planner: Planner, image: View, sliding: Sequence[Sliding]) -> tuple[View, list[Sliding]]:
+    image, margins = padded(planner, image, [along.padding for along in sliding])
     return image, _moved(sliding, margins)
 
 
 def find_features(
-    call: Call,
+    planner: Planner,
     out: View,
     image: View,
     weight: View,
@@ -233,24 +233,24 @@ def find_features(
 ) -> None:
     bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
     if not weight.size:
-        return _fill(call, out, bias)
-    image, sliding = _with_padding(call, image, sliding)
+        return _fill(planner, out, bias)
+    image, sliding = _with_padding(planner, image, sliding)
     weight = _grouped(weight, 0, groups).permute([0, *range(2, out.ndim), 1])
     bias = bias and _channels_last(bias)
-    return _run(call, [_Product(_channels_last(out), _grouped(image, 1, groups), weight, bias, sliding)])
+    return _run(planner, [_Product(_channels_last(out), _grouped(image, 1, groups), weight, bias, sliding)])
 
 
 def find_weight(
-    call: Call, out: View, image: View, features: View, sliding: Sequence[Sliding], groups: int
+    planner: Planner, out: View, image: View, features: View, sliding: Sequence[Sliding], groups: int
 ) -> None:
     """It is a convolution too, in which examples and channels change places, as do places and taps."""
     if not features.size:
-        return _fill(call, out)
-    image, sliding = _with_padding(call, image, sliding)
+        return _fill(planner, out)
+    image, sliding = _with_padding(planner, image, sliding)
     out = _grouped(out, 0, groups).permute([0, *range(2, out.ndim + 1), 1])
     image = _grouped(image, 1, groups).move_to_front([0, 2])
     swapped = [Sliding(dilation, padding, stride) for stride, padding, dilation in sliding]
-    return _run(call, [_Product(out, image, _channels_last(_grouped(features, 1, groups)), None, swapped)])
+    return _run(planner, [_Product(out, image, _channels_last(_grouped(features, 1, groups)), None, swapped)])
 
 
 class _Stretch(NamedTuple):
@@ -297,19 +297,19 @@ def _stretches(length: int, places: int, taps: int, along: Sliding, pads: bool) 
     ]
 
 
-def _is_known_to_be_finite(call: Call, weight: View) -> bool:
-    zero, total = call.empty((), weight.dtype), call.empty((1,), FLOAT32)
-    _fill(call, zero)
+def _is_known_to_be_finite(planner: Planner, weight: View) -> bool:
+    zero, total = planner.empty((), weight.dtype), planner.empty((1,), FLOAT32)
+    _fill(planner, zero)
     labels = tuple(range(1, weight.ndim + 1)), (), (0,)
-    Contraction(weight, zero, None, FLOAT32.name, *labels, (1,), "matmul").plan(call, total)
+    Contraction(weight, zero, None, FLOAT32.name, *labels, (1,), "matmul").plan(planner, total)
     for dtype in (BOOL, INT64):  # NaN is true
-        call.backend.convert(Convert(flag := call.empty((1,), dtype), total))
+        planner.backend.convert(Convert(flag := planner.empty((1,), dtype), total))
         total = flag
-    return call.is_known_to_be_zero(total)
+    return planner.is_known_to_be_zero(total)
 
 
 def _choose_stretches(
-    call: Call, image: View, features: View, weight: View, sliding: Sequence[Sliding]
+    planner: Planner, image: View, features: View, weight: View, sliding: Sequence[Sliding]
 ) -> list[list[_Stretch]]:
     """Zeros around the features save many small products, but would make a NaN of an infinite weight."""
     axes = list(zip(image.shape[2:], features.shape[2:], weight.shape[2:], sliding, strict=True))
@@ -320,11 +320,11 @@ def _choose_stretches(
     )
     saved = math.prod(map(len, bare)) - math.prod(map(len, whole))
     pays = saved > 0 and whole_work <= 2 * bare_work + saved * _LAUNCH
-    return whole if pays and _is_known_to_be_finite(call, weight) else bare
+    return whole if pays and _is_known_to_be_finite(planner, weight) else bare
 
 
 def find_image(
-    call: Call,
+    planner: Planner,
     out: View,
     features: View,
     weight: View,
@@ -333,11 +333,11 @@ def find_image(
     groups: int,
 ) -> None:
     """No zeros go between the features. Each part of the image is a product with the taps that reach it."""
-    stretches = _choose_stretches(call, out, features, weight, sliding) if weight.size else [[]]
+    stretches = _choose_stretches(planner, out, features, weight, sliding) if weight.size else [[]]
     bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
     if not all(stretches):
-        return _fill(call, out, bias)
-    features, margins = padded(call, features, [max(each.margin for each in axis) for axis in stretches])
+        return _fill(planner, out, bias)
+    features, margins = padded(planner, features, [max(each.margin for each in axis) for axis in stretches])
     features, weight = _grouped(features, 1, groups), _grouped(weight, 0, groups)
     products = []
     for box in itertools.product(*stretches):
@@ -345,5 +345,5 @@ def find_image(
         part, its_bias = _unzipped(out, positions), bias and _unzipped(bias, positions)
         products.append(_Product(part, features, _unzipped(weight, taps), its_bias, _moved(own, margins)))
     if sum(each.out.size for each in products) < out.size:
-        _fill(call, out, bias)
-    return _run(call, products)
+        _fill(planner, out, bias)
+    return _run(planner, products)

@@ -12,11 +12,11 @@ from roundonce._core.dtypes import BOOL, INT64
 from roundonce._core.formulas import Value, as_float, column, function, log, where
 from roundonce._core.shape_dtype import ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_float_result
-from roundonce._ops.evaluating import PerRow, Shared, evaluate
-from roundonce._ops.kinds import Arrays, Count, Ids, Text, Type
-from roundonce._ops.operation import Operation
+from roundonce._ops.base.checks import check_float_result
+from roundonce._ops.base.evaluating import PerRow, Shared, evaluate
+from roundonce._ops.base.kinds import Arrays, Count, Ids, Text, Type
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.planner import Planner
 
 _GAMMA, _FIRST, _SECOND = (
     each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -92,9 +92,9 @@ class Draw(Operation, counts_as="exp"):
     def result(self) -> ShapeDtype:
         return ShapeDtype((self.count,), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         whole, rest = divmod(self.count, _WIDTH)
-        numbers, (step,) = call.positions((whole + 1,), 0), result.strides
+        numbers, (step,) = planner.positions((whole + 1,), 0), result.strides
         for first, rows, width in (0, whole, _WIDTH), (whole, 1, rest):
             if rows * width:
                 start = result.part(0, first * _WIDTH, rows * width)
@@ -102,5 +102,11 @@ class Draw(Operation, counts_as="exp"):
                 counters = Shared(self.key, INT64), PerRow(numbers.part(0, first, rows), INT64)
                 parameters = map(Shared, self.parameters)
                 evaluate(
-                    call, _drawn, [part], part.shape, *counters, *parameters, distribution=self.distribution
+                    planner,
+                    _drawn,
+                    [part],
+                    part.shape,
+                    *counters,
+                    *parameters,
+                    distribution=self.distribution,
                 )

@@ -8,12 +8,12 @@ from roundonce._core.dtypes import BY_NAME, INT64
 from roundonce._core.plans import NO_ROW, Convert, Gather, Index, Keys, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, Batched
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_summable, float_type_or
-from roundonce._ops.kinds import Count, Data, Flag, Ids, Padding, Type
-from roundonce._ops.operands import frontend_for
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch, Batched
+from roundonce._ops.base.checks import Widest, check_summable, float_type_or
+from roundonce._ops.base.kinds import Count, Data, Flag, Ids, Padding, Type
+from roundonce._ops.base.operands import frontend_for
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.stacking import stacked_ids
 
 
@@ -36,8 +36,10 @@ def check_sparse(sparse: bool, weight: Array, advice: str) -> None:
         raise TypeError(f"sparse=True is for PyTorch; with {frontend.NAME}, {advice}")
 
 
-def row_keys(call: Call, ids: View, rows: int, skipped: int | None) -> Keys:
-    return call.locate(ids.shape, Index("ids", ids, rows), skip=NO_ROW if skipped is None else skipped % rows)
+def row_keys(planner: Planner, ids: View, rows: int, skipped: int | None) -> Keys:
+    return planner.locate(
+        ids.shape, Index("ids", ids, rows), skip=NO_ROW if skipped is None else skipped % rows
+    )
 
 
 def _first_padding(batch: Batch, padding_idx: int | None, rows: int) -> int | None:
@@ -62,9 +64,9 @@ class _Lookup(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype((*self.ids.shape, *self.weight.shape[1:]), type_name(self.weight))
 
-    def plan(self, call: Call, result: View) -> None:
-        keys = row_keys(call, self.ids, self.weight.shape[0], self.zeroed_row())
-        call.backend.gather(Gather(result, call.apart_from_out(self.weight), keys))
+    def plan(self, planner: Planner, result: View) -> None:
+        keys = row_keys(planner, self.ids, self.weight.shape[0], self.zeroed_row())
+        planner.backend.gather(Gather(result, planner.apart_from_out(self.weight), keys))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         rows, dtype = self.weight.shape[0], type_name(self.weight)
@@ -96,7 +98,7 @@ class Embedding(_Lookup, primitives=["gather"]):
 
     def vmap(self, batch: Batch) -> Array:
         if not isinstance(self.weight, Batched):
-            return super().vmap(batch)
+            return batch.one_by_one(self)
         dense = self.replace(sparse=False)  # a sparse gradient could not pass back through a reshape
         shows_own_padding = self.padding_idx is not None and not self.zero_padding
         return batch.one_by_one(dense) if shows_own_padding else _Lookup.vmap(dense, batch)
@@ -152,9 +154,9 @@ class EmbeddingGrad(_TableGradient, primitives=["scatter"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype((self.num_embeddings, *self.grad.shape[-1:]), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        keys = row_keys(call, self.ids, self.num_embeddings, self.padding_idx)
-        call.backend.scatter(Scatter(result, None, call.apart_from_out(self.grad), keys, "sum"))
+    def plan(self, planner: Planner, result: View) -> None:
+        keys = row_keys(planner, self.ids, self.num_embeddings, self.padding_idx)
+        planner.backend.scatter(Scatter(result, None, planner.apart_from_out(self.grad), keys, "sum"))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"grad": on.apply(EmbeddingAs(grads[0], self.ids, self.padding_idx, type_name(self.grad)))}
@@ -192,11 +194,15 @@ class EmbeddingSparseGrad(_TableGradient, primitives=["scatter"]):
     def results(self, rows: int = 0) -> tuple[ShapeDtype, ...]:
         return ShapeDtype((rows,), INT64.name), ShapeDtype((rows, *self.grad.shape[-1:]), self.dtype)
 
-    def compute(self, call: Call, dtype: str) -> tuple[View, ...]:
-        distinct, ranks = call.backend.unique(row_keys(call, self.ids, self.num_embeddings, self.padding_idx))
-        rows, values = (call.empty(each.shape, BY_NAME[each.dtype]) for each in self.results(distinct.size))
-        call.backend.convert(Convert(rows, distinct))
-        call.backend.scatter(Scatter(values, None, self.grad, ranks, "sum"))
+    def compute(self, planner: Planner, dtype: str) -> tuple[View, ...]:
+        distinct, ranks = planner.backend.unique(
+            row_keys(planner, self.ids, self.num_embeddings, self.padding_idx)
+        )
+        rows, values = (
+            planner.empty(each.shape, BY_NAME[each.dtype]) for each in self.results(distinct.size)
+        )
+        planner.backend.convert(Convert(rows, distinct))
+        planner.backend.scatter(Scatter(values, None, self.grad, ranks, "sum"))
         return rows, values
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
@@ -234,11 +240,13 @@ class SparseEmbedding(Operation, counts_as="embedding"):
     def result(self) -> ShapeDtype:
         return ShapeDtype((*self.ids.shape, *self.values.shape[1:]), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        distinct, ranks = call.backend.unique(row_keys(call, self.ids, self.num_embeddings, self.padding_idx))
+    def plan(self, planner: Planner, result: View) -> None:
+        distinct, ranks = planner.backend.unique(
+            row_keys(planner, self.ids, self.num_embeddings, self.padding_idx)
+        )
         if self.values.shape[:-1] != distinct.shape:
             raise ValueError(f"values has shape {self.values.shape}, but ids names {distinct.size} rows")
-        call.backend.gather(Gather(result, self.values, ranks))
+        planner.backend.gather(Gather(result, self.values, ranks))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         dtype = type_name(self.values)

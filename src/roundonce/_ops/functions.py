@@ -8,12 +8,12 @@ from roundonce._core.dtypes import DType
 from roundonce._core.formulas import DIVISORS, SLOPES, Value, function, tabulable
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_float_result
-from roundonce._ops.evaluating import evaluate
-from roundonce._ops.kinds import Floats, Text, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import check_float_result
+from roundonce._ops.base.evaluating import evaluate
+from roundonce._ops.base.kinds import Floats, Text, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def _gradient(x: Value, grad: Value, name: str) -> Value:
@@ -52,8 +52,8 @@ class _Function(Elementwise):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.x.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        evaluate(call, _value, [result], result.shape, self.x, name=self.name, dtype=result.dtype)
+    def plan(self, planner: Planner, result: View) -> None:
+        evaluate(planner, _value, [result], result.shape, self.x, name=self.name, dtype=result.dtype)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(FunctionGrad(self.x, grads[0], self.name))}
@@ -66,8 +66,8 @@ class FunctionGrad(Elementwise, counts_as="exp"):
     def supported_as(self) -> str:
         return self.operator
 
-    def plan(self, call: Call, result: View) -> None:
-        evaluate(call, _gradient, [result], result.shape, self.x, self.grad, name=self.operator)
+    def plan(self, planner: Planner, result: View) -> None:
+        evaluate(planner, _gradient, [result], result.shape, self.x, self.grad, name=self.operator)
 
 
 class Definition(Protocol):

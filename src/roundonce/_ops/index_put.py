@@ -8,11 +8,11 @@ from roundonce._core.dtypes import BY_NAME
 from roundonce._core.plans import Convert, Gather, Keys, Reduce, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, Batched, at_rank
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_summable
-from roundonce._ops.kinds import Axes, Data, Extents, Flag, Indices, Names, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch, Batched, at_rank
+from roundonce._ops.base.checks import check_summable
+from roundonce._ops.base.kinds import Axes, Data, Extents, Flag, Indices, Names, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.selection import (
     Selection,
     as_indices,
@@ -70,7 +70,7 @@ class _Indexing(Operation):
 
     def write(
         self,
-        call: Call,
+        planner: Planner,
         result: View,
         base: View,
         selection: Selection,
@@ -80,7 +80,7 @@ class _Indexing(Operation):
     ) -> None:
         def scatter(target: View, start: View) -> None:
             rows = selection.rows_of(target), selection.rows_of(start)
-            call.backend.scatter(Scatter(*rows, selection.by_key(values), keys, how))
+            planner.backend.scatter(Scatter(*rows, selection.by_key(values), keys, how))
 
         if not self.bounds():
             scatter(result, base)
@@ -88,13 +88,13 @@ class _Indexing(Operation):
         window = self.window(result)
         if base.is_same(result):
             scatter(window, window)
-        elif call.is_out(result):  # which must stay as it is if the scatter is declined
-            changed = call.empty(window.shape, result.dtype)
+        elif planner.is_out(result):  # which must stay as it is if the scatter is declined
+            changed = planner.empty(window.shape, result.dtype)
             scatter(changed, self.window(base))
-            call.backend.convert(Convert(result, base))
-            call.backend.convert(Convert(window, changed))
+            planner.backend.convert(Convert(result, base))
+            planner.backend.convert(Convert(window, changed))
         else:
-            call.backend.convert(Convert(result, base))
+            planner.backend.convert(Convert(result, base))
             scatter(window, window)
 
     def for_batch(self, selection: _BatchedSelection, **changes: Any) -> Self:
@@ -124,12 +124,12 @@ class IndexPut(_Indexing, primitives=["scatter"]):
     def result(self) -> ShapeDtype:
         return shape_dtype(self.x)
 
-    def plan(self, call: Call, result: View) -> None:
-        selection = select(call, self.window_shape(), self.indices)
-        aligned, keys = self._aligned(selection), selection.keys(call)
-        values = _aligned_view(call.apart_from_out(self.value), aligned).broadcast_to(selection.shape)
-        base = call.base_for(result, self.x)
-        self.write(call, result, base, selection, values, keys, "sum" if self.accumulate else "last")
+    def plan(self, planner: Planner, result: View) -> None:
+        selection = select(planner, self.window_shape(), self.indices)
+        aligned, keys = self._aligned(selection), selection.keys(planner)
+        values = _aligned_view(planner.apart_from_out(self.value), aligned).broadcast_to(selection.shape)
+        base = planner.base_for(result, self.x)
+        self.write(planner, result, base, selection, values, keys, "sum" if self.accumulate else "last")
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         wrt = tuple([name for name in wanted if name == "value" or not self.accumulate])
@@ -204,33 +204,35 @@ class IndexPutGrad(_Indexing, primitives=["convert", "gather", "reduce", "scatte
             ShapeDtype(self.value_shape, self.value_dtype) if "value" in self.wrt else None,
         )
 
-    def _x_grad(self, call: Call, selection: Selection, keys: Keys) -> View:
-        result = call.empty(self.grad.shape, self.grad.dtype)
+    def _x_grad(self, planner: Planner, selection: Selection, keys: Keys) -> View:
+        result = planner.empty(self.grad.shape, self.grad.dtype)
         if self.accumulate:
-            call.backend.convert(Convert(result, self.grad))
+            planner.backend.convert(Convert(result, self.grad))
         else:
-            self.write(call, result, self.grad, selection, call.constant(0, selection.shape), keys, "last")
+            self.write(
+                planner, result, self.grad, selection, planner.constant(0, selection.shape), keys, "last"
+            )
         return result
 
-    def _value_grad(self, call: Call, selection: Selection, keys: Keys, aligned: Shape) -> View:
-        result = call.empty(self.value_shape, BY_NAME[self.value_dtype])
+    def _value_grad(self, planner: Planner, selection: Selection, keys: Keys, aligned: Shape) -> View:
+        result = planner.empty(self.value_shape, BY_NAME[self.value_dtype])
         target, is_broadcast = _aligned_view(result, aligned), aligned != selection.shape
-        selected = call.empty(selection.shape, self.grad.dtype) if is_broadcast else target
-        call.backend.gather(
+        selected = planner.empty(selection.shape, self.grad.dtype) if is_broadcast else target
+        planner.backend.gather(
             Gather(selection.by_key(selected), selection.rows_of(self.window(self.grad)), keys)
         )
         if is_broadcast:
             kept = [axis for axis, extent in enumerate(aligned) if extent != 1]
-            call.backend.reduce(Reduce(target.permute(kept), selected.move_to_front(kept)))
+            planner.backend.reduce(Reduce(target.permute(kept), selected.move_to_front(kept)))
         return result
 
-    def compute(self, call: Call, dtype: str) -> tuple[View | None, ...]:
-        selection = select(call, self.window_shape(), self.indices)
+    def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
+        selection = select(planner, self.window_shape(), self.indices)
         aligned = self._aligned(selection)
-        keys = selection.keys(call, last_only="value" in self.wrt and not self.accumulate)
+        keys = selection.keys(planner, last_only="value" in self.wrt and not self.accumulate)
         return (
-            self._x_grad(call, selection, keys) if "x" in self.wrt else None,
-            self._value_grad(call, selection, keys, aligned) if "value" in self.wrt else None,
+            self._x_grad(planner, selection, keys) if "x" in self.wrt else None,
+            self._value_grad(planner, selection, keys, aligned) if "value" in self.wrt else None,
         )
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:

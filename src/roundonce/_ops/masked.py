@@ -8,7 +8,7 @@ from roundonce._core.formulas import Value, where
 from roundonce._core.plans import Convert, Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, memory_order
-from roundonce._ops.axes import (
+from roundonce._ops.base.axes import (
     after_batch,
     check_gradient,
     kept_axes,
@@ -16,12 +16,18 @@ from roundonce._ops.axes import (
     term_count,
     with_kept_axes,
 )
-from roundonce._ops.batching import Batch, at_rank
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_broadcasts, check_float_result, check_summable, float_type_or
-from roundonce._ops.evaluating import evaluate
-from roundonce._ops.kinds import Axes, Data, Extents, Flag, Mask, Text, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch, at_rank
+from roundonce._ops.base.checks import (
+    Widest,
+    check_broadcasts,
+    check_float_result,
+    check_summable,
+    float_type_or,
+)
+from roundonce._ops.base.evaluating import evaluate
+from roundonce._ops.base.kinds import Axes, Data, Extents, Flag, Mask, Text, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def _kept_bits(bits: Value, mask: Value) -> Value:
@@ -32,10 +38,10 @@ def _at_least_one(count: Value) -> Value:
     return where(count.equals(0), 1, count)
 
 
-def _select(call: Call, out: View, values: View, mask: View) -> None:
+def _select(planner: Planner, out: View, values: View, mask: View) -> None:
     bits = INT_OF_SIZE[out.dtype.size]
     evaluate(
-        call,
+        planner,
         _kept_bits,
         [out._replace(dtype=bits)],
         out.shape,
@@ -45,13 +51,13 @@ def _select(call: Call, out: View, values: View, mask: View) -> None:
     )
 
 
-def _counts(call: Call, mask: View, shape: Shape, axes: Shape, avoids_zero: bool) -> View:
-    counts = call.empty(reduced_shape(shape, axes, False), INT64)
-    call.backend.reduce(Reduce(counts, mask.broadcast_to(shape).move_to_front(kept_axes(shape, axes))))
+def _counts(planner: Planner, mask: View, shape: Shape, axes: Shape, avoids_zero: bool) -> View:
+    counts = planner.empty(reduced_shape(shape, axes, False), INT64)
+    planner.backend.reduce(Reduce(counts, mask.broadcast_to(shape).move_to_front(kept_axes(shape, axes))))
     if not avoids_zero:
         return counts
-    divisors = call.empty(counts.shape, INT64)
-    evaluate(call, _at_least_one, [divisors], counts.shape, counts, working=INT64)
+    divisors = planner.empty(counts.shape, INT64)
+    evaluate(planner, _at_least_one, [divisors], counts.shape, counts, working=INT64)
     return divisors
 
 
@@ -79,15 +85,15 @@ class MaskedReduction(Operation, counts_as="sum"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(reduced_shape(self.x.shape, self.axis, self.keepdims), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         shape, kept = self.x.shape, kept_axes(self.x.shape, self.axis)
-        terms = call.empty(shape, self.x.dtype, memory_order(self.x.strides))
-        _select(call, terms, self.x, self.where)
+        terms = planner.empty(shape, self.x.dtype, memory_order(self.x.strides))
+        _select(planner, terms, self.x, self.where)
         plan = Reduce(result.permute(kept) if self.keepdims else result, terms.move_to_front(kept))
         if self.operator == "mean" and (terms.size or not self.is_derivative):
-            divisors = _counts(call, self.where, shape, self.axis, avoids_zero=self.is_derivative)
+            divisors = _counts(planner, self.where, shape, self.axis, avoids_zero=self.is_derivative)
             plan = plan._replace(divisor=term_count(shape, self.axis), divisors=divisors)
-        call.backend.reduce(plan)
+        planner.backend.reduce(plan)
 
     def linear(self) -> Operation:
         return self.replace(is_derivative=True)
@@ -121,17 +127,17 @@ class MaskedSpreading(Operation, counts_as="sum_grad"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.shape, self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if result.size == 0:
             return
         grad = self.grad.permute(kept_axes(self.shape, self.axis)) if self.keepdims else self.grad
-        shares = call.empty(grad.shape, result.dtype)
+        shares = planner.empty(grad.shape, result.dtype)
         if self.operator == "mean":
-            counts = _counts(call, self.where, self.shape, self.axis, avoids_zero=True)
-            call.backend.reduce(Reduce(shares, grad, term_count(self.shape, self.axis), divisors=counts))
+            counts = _counts(planner, self.where, self.shape, self.axis, avoids_zero=True)
+            planner.backend.reduce(Reduce(shares, grad, term_count(self.shape, self.axis), divisors=counts))
         else:
-            call.backend.convert(Convert(shares, grad))
-        _select(call, result, with_kept_axes(shares, self.axis, False), self.where)
+            planner.backend.convert(Convert(shares, grad))
+        _select(planner, result, with_kept_axes(shares, self.axis, False), self.where)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         how = self.axis, self.keepdims, type_name(self.grad), self.where, self.operator

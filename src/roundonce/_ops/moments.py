@@ -11,7 +11,7 @@ from roundonce._core.formulas import Value, where
 from roundonce._core.plans import Moments, Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
 from roundonce._core.views import View, memory_order
-from roundonce._ops.axes import (
+from roundonce._ops.base.axes import (
     after_batch,
     check_gradient,
     kept_axes,
@@ -19,12 +19,12 @@ from roundonce._ops.axes import (
     term_count,
     with_kept_axes,
 )
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_float_result, wider_type
-from roundonce._ops.evaluating import evaluate, working_type
-from roundonce._ops.kinds import Arrays, Axes, Flag, Floats, Integer, Text, Type, Weights
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import Widest, check_float_result, wider_type
+from roundonce._ops.base.evaluating import evaluate, working_type
+from roundonce._ops.base.kinds import Arrays, Axes, Flag, Floats, Integer, Text, Type, Weights
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def _working_name(operation: Operation) -> str:
@@ -46,14 +46,14 @@ class _Moment(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype(reduced_shape(self.x.shape, self.axis, self.keepdims), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         kept, statistic = (
             kept_axes(self.x.shape, self.axis),
             cast(Literal["norm", "var", "std"], self.supported_as()),
         )
         if result.size:
-            out, source = result.permute(kept) if self.keepdims else result, call.apart_from_out(self.x)
-            call.backend.moments(Moments(out, (source.move_to_front(kept),), statistic, self.ddof))
+            out, source = result.permute(kept) if self.keepdims else result, planner.apart_from_out(self.x)
+            planner.backend.moments(Moments(out, (source.move_to_front(kept),), statistic, self.ddof))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         name = self.supported_as()
@@ -84,13 +84,13 @@ class Spread(_Moment, counts_as="var"):
     def supported_as(self) -> str:
         return self.operator
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if term_count(self.x.shape, self.axis) > max(self.ddof, 0):
-            super().plan(call, result)
+            super().plan(planner, result)
             return
-        spread = call.empty(result.shape, FLOAT64)  # in which a narrow float's cannot round to 0
-        Std(self.x, self.axis, self.keepdims, 0, FLOAT64.name).plan(call, spread)
-        evaluate(call, operator.truediv, [result], result.shape, spread, 0, working=FLOAT64)
+        spread = planner.empty(result.shape, FLOAT64)  # in which a narrow float's cannot round to 0
+        Std(self.x, self.axis, self.keepdims, 0, FLOAT64.name).plan(planner, spread)
+        evaluate(planner, operator.truediv, [result], result.shape, spread, 0, working=FLOAT64)
 
 
 class JointNorm(Operation, counts_as="norm"):
@@ -108,8 +108,8 @@ class JointNorm(Operation, counts_as="norm"):
     def result(self) -> ShapeDtype:
         return ShapeDtype((), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        call.backend.moments(Moments(result, tuple(map(call.apart_from_out, self.x)), "norm"))
+    def plan(self, planner: Planner, result: View) -> None:
+        planner.backend.moments(Moments(result, tuple(map(planner.apart_from_out, self.x)), "norm"))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         root = on.apply(self.replace(dtype=_working_name(self)))
@@ -203,33 +203,39 @@ class MomentGrad(Operation, counts_as="norm"):
     def result(self) -> ShapeDtype:
         return shape_dtype(self.x)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         x, working = self.x, working_type(self.x.dtype, (self.root or self.x).dtype)
         grad, root = (
             each and with_kept_axes(each, self.axis, self.keepdims) for each in (self.grad, self.root)
         )
         if self.operator == "norm":
-            evaluate(call, _norm_gradient, [result], x.shape, x, grad, root, working=working)
+            evaluate(planner, _norm_gradient, [result], x.shape, x, grad, root, working=working)
             return
         count, nearly_centred = (
             term_count(x.shape, self.axis),
-            call.empty(x.shape, working, memory_order(x.strides)),
+            planner.empty(x.shape, working, memory_order(x.strides)),
         )
         evaluate(
-            call, operator.sub, [nearly_centred], x.shape, x, self._mean(call, x, working), working=working
+            planner,
+            operator.sub,
+            [nearly_centred],
+            x.shape,
+            x,
+            self._mean(planner, x, working),
+            working=working,
         )
         others = (
-            self._mean(call, nearly_centred, working),
+            self._mean(planner, nearly_centred, working),
             count - self.ddof if count > self.ddof else math.nan,
         )
         evaluate(
-            call, _spread_gradient, [result], x.shape, nearly_centred, grad, root, *others, working=working
+            planner, _spread_gradient, [result], x.shape, nearly_centred, grad, root, *others, working=working
         )
 
-    def _mean(self, call: Call, terms: View, dtype: DType) -> View:
-        mean = call.empty(reduced_shape(terms.shape, self.axis, False), dtype)
+    def _mean(self, planner: Planner, terms: View, dtype: DType) -> View:
+        mean = planner.empty(reduced_shape(terms.shape, self.axis, False), dtype)
         kept = kept_axes(terms.shape, self.axis)
-        call.backend.reduce(Reduce(mean, terms.move_to_front(kept), term_count(terms.shape, self.axis)))
+        planner.backend.reduce(Reduce(mean, terms.move_to_front(kept), term_count(terms.shape, self.axis)))
         return with_kept_axes(mean, self.axis, False)
 
     def vmap(self, batch: Batch) -> Array:

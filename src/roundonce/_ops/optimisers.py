@@ -8,10 +8,10 @@ from roundonce._core.dtypes import BY_NAME
 from roundonce._core.formulas import Value, is_nan, sqrt, where
 from roundonce._core.shape_dtype import ShapeDtype, shape_dtype
 from roundonce._core.views import View, memory_order
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import Shared, evaluate
-from roundonce._ops.kinds import Arrays, Floats, Names, Text, Weights
-from roundonce._ops.operation import Operation
+from roundonce._ops.base.evaluating import Shared, evaluate
+from roundonce._ops.base.kinds import Arrays, Floats, Names, Text, Weights
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.pointwise.arithmetic import lerp
 
 # The parameter, and three values that the optimiser keeps for it. Those that it has no use for are None.
@@ -99,9 +99,9 @@ class OptimiserStep(Operation, counts_as="exp"):
     def results(self, rows: int = 0) -> tuple[ShapeDtype | None, ...]:
         return tuple([None if each is None else shape_dtype(each) for each in self._state()])
 
-    def compute(self, call: Call, dtype: str) -> tuple[View | None, ...]:
+    def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         shape, order = self.weight.shape, memory_order(self.weight.strides)
-        results = [each and call.empty(shape, BY_NAME[each.dtype], order) for each in self.results()]
+        results = [each and planner.empty(shape, BY_NAME[each.dtype], order) for each in self.results()]
         values = *self._state(), self.grad, *map(Shared, self.numbers)
-        evaluate(call, _stepped, results, shape, *values, method=self.method, options=self.options)
+        evaluate(planner, _stepped, results, shape, *values, method=self.method, options=self.options)
         return tuple(results)

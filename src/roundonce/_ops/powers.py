@@ -8,15 +8,15 @@ from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
 from roundonce._core.formulas import Value, by_base, by_exponent, function, tabulable
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, at_rank
-from roundonce._ops.call import Call
+from roundonce._ops.base.batching import Batch, at_rank
+from roundonce._ops.base.checks import Widest, broadcast_shape, check_float_result, check_narrow, wider_type
+from roundonce._ops.base.evaluating import evaluate, sum_into, terms_for
+from roundonce._ops.base.gradients import Backward
+from roundonce._ops.base.kinds import Data, Flag, Floats, Names, Number, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.cast import Cast
-from roundonce._ops.checks import Widest, broadcast_shape, check_float_result, check_narrow, wider_type
-from roundonce._ops.evaluating import evaluate, sum_into, terms_for
 from roundonce._ops.functions import Elementwise
-from roundonce._ops.gradients import Backward
-from roundonce._ops.kinds import Data, Flag, Floats, Names, Number, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
 
 
 def _power(x: Value, exponent: Value, dtype: DType) -> Value:
@@ -57,7 +57,7 @@ class Pow(Operation, primitives=["evaluate"]):
 
     is_linear = False
     is_narrow = True
-    understudy = "exponent"
+    after_scalar_operand = "exponent"
 
     def resolve_dtype(self, widest: Widest) -> str:
         return wider_type(dict(self.named_arrays()))
@@ -69,9 +69,16 @@ class Pow(Operation, primitives=["evaluate"]):
         shapes = [tuple(self.x.shape), tuple(self.exponent.shape)]
         return ShapeDtype(broadcast_shape(shapes, "x and exponent"), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         evaluate(
-            call, _power, [result], result.shape, self.x, self.exponent, working=FLOAT64, dtype=result.dtype
+            planner,
+            _power,
+            [result],
+            result.shape,
+            self.x,
+            self.exponent,
+            working=FLOAT64,
+            dtype=result.dtype,
         )
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
@@ -92,11 +99,11 @@ class PowGrad(Backward, counts_as="pow"):
     def forward(self) -> Operation:
         return Pow(self.x, self.exponent, self.grad.dtype)
 
-    def fill(self, call: Call, *gradients: View | None) -> None:
-        terms = [terms_for(call, each, self.grad.shape) for each in gradients]
-        evaluate(call, _gradients, terms, self.grad.shape, self.x, self.exponent, self.grad)
+    def fill(self, planner: Planner, *gradients: View | None) -> None:
+        terms = [terms_for(planner, each, self.grad.shape) for each in gradients]
+        evaluate(planner, _gradients, terms, self.grad.shape, self.x, self.exponent, self.grad)
         for gradient, own in zip(gradients, terms, strict=True):
-            sum_into(call, gradient, own)
+            sum_into(planner, gradient, own)
 
 
 class PowWithNumber(Elementwise, counts_as="pow"):
@@ -107,16 +114,16 @@ class PowWithNumber(Elementwise, counts_as="pow"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.x.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if self.number == 2 and not self.is_base:
             working = FLOAT32 if result.dtype in (self.x.dtype, FLOAT32) else FLOAT64
-            evaluate(call, _square, [result], result.shape, self.x, working=working)
+            evaluate(planner, _square, [result], result.shape, self.x, working=working)
             return
         if self.number == 3 and not self.is_base and self.x.dtype.size <= 2:
-            evaluate(call, _cube, [result], result.shape, self.x, working=FLOAT64)
+            evaluate(planner, _cube, [result], result.shape, self.x, working=FLOAT64)
             return
         how: dict[str, Any] = {"is_base": self.is_base, "dtype": result.dtype}
-        evaluate(call, _with_number, [result], result.shape, self.x, self.number, working=FLOAT64, **how)
+        evaluate(planner, _with_number, [result], result.shape, self.x, self.number, working=FLOAT64, **how)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(PowWithNumberGrad(self.x, grads[0], self.number, self.is_base))}
@@ -127,13 +134,13 @@ class PowWithNumberGrad(Elementwise, counts_as="pow"):
     number: Number
     is_base: Flag
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if self.is_base:
-            evaluate(call, _gradients, [None, result], result.shape, self.number, self.x, self.grad)
+            evaluate(planner, _gradients, [None, result], result.shape, self.number, self.x, self.grad)
         elif self.number == 2:
-            evaluate(call, _square_gradient, [result], result.shape, self.x, self.grad)
+            evaluate(planner, _square_gradient, [result], result.shape, self.x, self.grad)
         else:
-            evaluate(call, _gradients, [result, None], result.shape, self.x, self.number, self.grad)
+            evaluate(planner, _gradients, [result, None], result.shape, self.x, self.number, self.grad)
 
 
 class PowWithScalar(Operation, counts_as="pow"):
@@ -158,8 +165,8 @@ class PowWithScalar(Operation, counts_as="pow"):
     def result(self) -> ShapeDtype:
         return self._as_pow(self.number).result()
 
-    def plan(self, call: Call, result: View) -> None:
-        self._as_pow(self.number).plan(call, result)
+    def plan(self, planner: Planner, result: View) -> None:
+        self._as_pow(self.number).plan(planner, result)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         names = {"x": "exponent", "number": "x"} if self.is_base else {"x": "x", "number": "exponent"}

@@ -15,9 +15,8 @@ from roundonce._core import plans
 from roundonce._core.arguments import Shape, as_axis, as_int
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, Batched, at_rank
-from roundonce._ops.call import Call
-from roundonce._ops.checks import (
+from roundonce._ops.base.batching import Batch, Batched, at_rank
+from roundonce._ops.base.checks import (
     Widest,
     broadcast_shape,
     check_broadcasts,
@@ -25,8 +24,9 @@ from roundonce._ops.checks import (
     check_size,
     wider_type,
 )
-from roundonce._ops.kinds import Axes, Axis, Extents, Flag, Floats, Text, Type, Weights
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.kinds import Axes, Axis, Extents, Flag, Floats, Text, Type, Weights
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.reductions import Sum, SumGrad
 
 _SUMMED, _ROW, _COLUMN = -1, -2, -3  # labels; those of batch axes count up from 0, from the right
@@ -110,11 +110,11 @@ class _Product(Operation):
         if self.add is not None:
             check_broadcasts(self.add, "add", shape, "the result's")
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if result.size:
-            a, b = call.apart_from_out(self.a), call.apart_from_out(self.b)
-            add = self.add and call.apart_from_out(self.add)
-            call.backend.matmul(_as_matrices(self.labels(), result, a, b, add))
+            a, b = planner.apart_from_out(self.a), planner.apart_from_out(self.b)
+            add = self.add and planner.apart_from_out(self.add)
+            planner.backend.matmul(_as_matrices(self.labels(), result, a, b, add))
 
     def _stretching(self) -> tuple[Shape, Shape]:
         """Return the shape of `add` at the result's rank, and the axes along which it is broadcast."""

@@ -7,13 +7,13 @@ from roundonce._core.arguments import Ints, Shape, as_axes, as_shape
 from roundonce._core.plans import Convert, Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.axes import after_batch, check_gradient, kept_axes, reduced_shape, term_count
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_float_result, check_summable, float_type_or
-from roundonce._ops.kinds import Axes, Data, Extents, Flag, Type
+from roundonce._ops.base.axes import after_batch, check_gradient, kept_axes, reduced_shape, term_count
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import Widest, check_float_result, check_summable, float_type_or
+from roundonce._ops.base.kinds import Axes, Data, Extents, Flag, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.masked import MaskedReduction
-from roundonce._ops.operation import Framework, Gradients, Operation
 
 
 class _Reduction(Operation):
@@ -25,11 +25,11 @@ class _Reduction(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype(reduced_shape(self.x.shape, self.axis, self.keepdims), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         kept = kept_axes(self.x.shape, self.axis)
         divisor = term_count(self.x.shape, self.axis) if isinstance(self, Mean) else 1
-        source = call.apart_from_out(self.x).move_to_front(kept)
-        call.backend.reduce(Reduce(result.permute(kept) if self.keepdims else result, source, divisor))
+        source = planner.apart_from_out(self.x).move_to_front(kept)
+        planner.backend.reduce(Reduce(result.permute(kept) if self.keepdims else result, source, divisor))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         spread = MeanGrad if isinstance(self, Mean) else SumGrad
@@ -53,11 +53,11 @@ class _Spreading(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.shape, self.dtype)
 
-    def spread(self, call: Call, values: View, result: View) -> None:
+    def spread(self, planner: Planner, values: View, result: View) -> None:
         kept = kept_axes(self.shape, self.axis)
         target = result.move_to_front(kept_axes(self.shape, kept))
         source = values.permute(kept) if self.keepdims else values
-        call.backend.convert(Convert(target, source.broadcast_to(target.shape)))
+        planner.backend.convert(Convert(target, source.broadcast_to(target.shape)))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         # With nothing to spread over, the result does not depend on `grad`, but an empty mean is NaN.
@@ -97,8 +97,8 @@ def sum(
 
 
 class SumGrad(_Spreading, primitives=["convert"]):
-    def plan(self, call: Call, result: View) -> None:
-        self.spread(call, call.apart_from_out(self.grad), result)
+    def plan(self, planner: Planner, result: View) -> None:
+        self.spread(planner, planner.apart_from_out(self.grad), result)
 
 
 def sum_grad(
@@ -158,11 +158,11 @@ class MeanGrad(_Spreading, primitives=["reduce", "convert"]):
         super().check(dtype)
         check_float_result("a mean", dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if result.size:
-            shares = call.empty(self.grad.shape, result.dtype)
-            call.backend.reduce(Reduce(shares, self.grad, term_count(self.shape, self.axis)))
-            self.spread(call, shares, result)
+            shares = planner.empty(self.grad.shape, result.dtype)
+            planner.backend.reduce(Reduce(shares, self.grad, term_count(self.shape, self.axis)))
+            self.spread(planner, shares, result)
 
 
 def mean_grad(

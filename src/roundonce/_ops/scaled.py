@@ -10,23 +10,23 @@ from roundonce._core.dtypes import FLOAT64
 from roundonce._core.plans import Convert
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, memory_order
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import evaluate
-from roundonce._ops.kinds import Number
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.evaluating import evaluate
+from roundonce._ops.base.kinds import Number
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.products import Contraction, Matmul
 
 
-def _times(call: Call, factor: float, x: View) -> View:
+def _times(planner: Planner, factor: float, x: View) -> View:
     if factor == 1:
         return x
     if factor == 0:
         capture.unread(x)
-        call.backend.convert(Convert(zero := call.empty((), x.dtype), call.constant(0, ())))
+        planner.backend.convert(Convert(zero := planner.empty((), x.dtype), planner.constant(0, ())))
         return zero.broadcast_to(x.shape)
-    product = call.empty(x.shape, FLOAT64, memory_order(x.strides))
-    evaluate(call, operator.mul, [product], x.shape, x, factor, working=FLOAT64)
+    product = planner.empty(x.shape, FLOAT64, memory_order(x.strides))
+    evaluate(planner, operator.mul, [product], x.shape, x, factor, working=FLOAT64)
     return product
 
 
@@ -39,11 +39,11 @@ class ScaledContraction(Contraction, counts_as="matmul"):
     alpha: Number
     beta: Number
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if result.size:
-            a, b = _times(call, self.alpha, self.a), self.b if self.alpha else _times(call, 0, self.b)
-            add = self.add and _times(call, self.beta, self.add)
-            Contraction.plan(self.replace(a=a, b=b, add=add), call, result)
+            a, b = _times(planner, self.alpha, self.a), self.b if self.alpha else _times(planner, 0, self.b)
+            add = self.add and _times(planner, self.beta, self.add)
+            Contraction.plan(self.replace(a=a, b=b, add=add), planner, result)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         labels, gradients = self.labels(), {}

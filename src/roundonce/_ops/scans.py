@@ -7,12 +7,12 @@ from roundonce._core.arguments import as_axis
 from roundonce._core.plans import Scan
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.axes import as_rows
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_summable, float_type_or
-from roundonce._ops.kinds import Axis, Data, Flag, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.axes import as_rows
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import Widest, check_summable, float_type_or
+from roundonce._ops.base.kinds import Axis, Data, Flag, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 class Cumsum(Operation, primitives=["scan"]):
@@ -32,10 +32,10 @@ class Cumsum(Operation, primitives=["scan"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.x.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        views = [result, call.apart_from_out(self.x)]
+    def plan(self, planner: Planner, result: View) -> None:
+        views = [result, planner.apart_from_out(self.x)]
         lines = [as_rows(view.flip(self.axis) if self.from_the_end else view, self.axis) for view in views]
-        call.backend.scan(Scan(*lines))
+        planner.backend.scan(Scan(*lines))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(Cumsum(grads[0], self.axis, type_name(self.x), not self.from_the_end))}

@@ -7,11 +7,11 @@ from roundonce._core.arguments import Shape, as_axis
 from roundonce._core.plans import Convert, Gather, Index, Keys, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, Batched
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_summable
-from roundonce._ops.kinds import Axis, Data, Extents, Ids, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch, Batched
+from roundonce._ops.base.checks import check_summable
+from roundonce._ops.base.kinds import Axis, Data, Extents, Ids, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def _at_least_1d(shape: Shape) -> Shape:
@@ -57,11 +57,11 @@ class _Pairing(NamedTuple):
         return _with_an_axis(view).move_to_front(self.axes)
 
 
-def _pair(call: Call, by_slice: bool, shape: Shape, index: View, source: View, axis: int) -> _Pairing:
+def _pair(planner: Planner, by_slice: bool, shape: Shape, index: View, source: View, axis: int) -> _Pairing:
     shape, index, source = _at_least_1d(shape), _with_an_axis(index), _with_an_axis(source)
     axis %= len(shape)
     if by_slice:
-        return _Pairing([axis], call.locate(index.shape, Index("index", index, shape[axis])), source)
+        return _Pairing([axis], planner.locate(index.shape, Index("index", index, shape[axis])), source)
     if index.size == 0:
         index, source = (view.restride([0] * len(shape), [0] * len(shape)) for view in (index, source))
     # Along an axis where the index is only broadcast, whole rows move together.
@@ -72,11 +72,11 @@ def _pair(call: Call, by_slice: bool, shape: Shape, index: View, source: View, a
     ]
     positions = index.permute(axes)
     indices = [
-        Index("index", positions if each == axis else call.positions(positions.shape, place), shape[each])
+        Index("index", positions if each == axis else planner.positions(positions.shape, place), shape[each])
         for place, each in enumerate(axes)
     ]
     return _Pairing(
-        axes, call.locate(positions.shape, *indices), source.restride(index.shape, source.strides)
+        axes, planner.locate(positions.shape, *indices), source.restride(index.shape, source.strides)
     )
 
 
@@ -112,11 +112,11 @@ class _Addition(Operation):
     def result(self) -> ShapeDtype:
         return shape_dtype(self.x)
 
-    def plan(self, call: Call, result: View) -> None:
-        pairing = _pair(call, self.by_slice, self.x.shape, self.index, self.source, self.axis)
-        views = result, call.base_for(result, self.x), call.apart_from_out(pairing.source)
+    def plan(self, planner: Planner, result: View) -> None:
+        pairing = _pair(planner, self.by_slice, self.x.shape, self.index, self.source, self.axis)
+        views = result, planner.base_for(result, self.x), planner.apart_from_out(pairing.source)
         out, base, terms = map(pairing.arrange, views)
-        call.backend.scatter(Scatter(out, base, terms, pairing.keys, "sum"))
+        planner.backend.scatter(Scatter(out, base, terms, pairing.keys, "sum"))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         if "source" not in wanted:
@@ -177,11 +177,13 @@ class _ReadingBack(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.shape, self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        pairing = _pair(call, self.by_slice, self.grad.shape, self.index, result, self.axis)
+    def plan(self, planner: Planner, result: View) -> None:
+        pairing = _pair(planner, self.by_slice, self.grad.shape, self.index, result, self.axis)
         if pairing.source.size < result.size:
-            call.backend.convert(Convert(result, call.constant(0, result.shape)))
-        call.backend.gather(Gather(pairing.arrange(pairing.source), pairing.arrange(self.grad), pairing.keys))
+            planner.backend.convert(Convert(result, planner.constant(0, result.shape)))
+        planner.backend.gather(
+            Gather(pairing.arrange(pairing.source), pairing.arrange(self.grad), pairing.keys)
+        )
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         add = IndexAdd if self.by_slice else ScatterAdd

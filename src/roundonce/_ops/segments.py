@@ -13,16 +13,16 @@ from roundonce._core.plans import Gather, Index, Keys, Scatter
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
 from roundonce._dispatch.settings import current_settings
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_array, check_float_result, check_summable, float_type_or
-from roundonce._ops.kinds import Count, Data, Ids, Kind, Type, Weights
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import Widest, check_array, check_float_result, check_summable, float_type_or
+from roundonce._ops.base.kinds import Count, Data, Ids, Kind, Type, Weights
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.stacking import stacked_ids
 
 
-def _keys(call: Call, ids: View, segments: int, last_only: bool = False) -> Keys:
-    return call.locate(ids.shape, Index("segment_ids", ids, segments), last_only=last_only)
+def _keys(planner: Planner, ids: View, segments: int, last_only: bool = False) -> Keys:
+    return planner.locate(ids.shape, Index("segment_ids", ids, segments), last_only=last_only)
 
 
 def _joined(batch: Batch, operation: Operation, ids: Array, segments: int, **changes: int) -> Array:
@@ -80,10 +80,12 @@ class SegmentSum(_Combining, primitives=["scatter"]):
             check_float_result("a sum with weights", dtype)
         check_summable(self.data, "data", dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        keys = _keys(call, self.segment_ids, self.num_segments)
-        weights = self.weights and call.apart_from_out(self.weights)
-        call.backend.scatter(Scatter(result, None, call.apart_from_out(self.data), keys, "sum", weights))
+    def plan(self, planner: Planner, result: View) -> None:
+        keys = _keys(planner, self.segment_ids, self.num_segments)
+        weights = self.weights and planner.apart_from_out(self.weights)
+        planner.backend.scatter(
+            Scatter(result, None, planner.apart_from_out(self.data), keys, "sum", weights)
+        )
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return _product_gradients(on, wanted, self.segment_ids, grads[0], self.data, self.weights)
@@ -114,9 +116,9 @@ class SegmentMean(_Combining, primitives=["scatter"]):
         self.check_per_row(self.segment_ids, "segment_ids")
         check_float_result("a mean", dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        keys = _keys(call, self.segment_ids, self.num_segments)
-        call.backend.scatter(Scatter(result, None, call.apart_from_out(self.data), keys, "mean"))
+    def plan(self, planner: Planner, result: View) -> None:
+        keys = _keys(planner, self.segment_ids, self.num_segments)
+        planner.backend.scatter(Scatter(result, None, planner.apart_from_out(self.data), keys, "mean"))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"data": on.apply(SegmentMeanGrad(grads[0], self.segment_ids, type_name(self.data)))}
@@ -133,9 +135,9 @@ def segment_mean(
     return SegmentMean(data, segment_ids, as_count(num_segments, "num_segments"), dtype)
 
 
-def _gathered(call: Call, table: View, keys: Keys) -> View:
-    rows = call.empty((*keys.rows.shape, *table.shape[1:]), table.dtype)
-    call.backend.gather(Gather(rows, table, keys))
+def _gathered(planner: Planner, table: View, keys: Keys) -> View:
+    rows = planner.empty((*keys.rows.shape, *table.shape[1:]), table.dtype)
+    planner.backend.gather(Gather(rows, table, keys))
     return rows
 
 
@@ -146,18 +148,18 @@ class _Distributing(Operation):
     segment_ids: Ids
     dtype: Type
 
-    def keys(self, call: Call, last_only: bool = False) -> Keys:
-        return _keys(call, self.segment_ids, self.grad.shape[0], last_only)
+    def keys(self, planner: Planner, last_only: bool = False) -> Keys:
+        return _keys(planner, self.segment_ids, self.grad.shape[0], last_only)
 
-    def own_rows(self, call: Call, keys: Keys, shape: Shape) -> Keys:
+    def own_rows(self, planner: Planner, keys: Keys, shape: Shape) -> Keys:
         """Return keys that send each element of `shape` to its own row, unless that row is in no segment."""
-        indices = [Index("rows", call.positions(shape, 0), shape[0])]
+        indices = [Index("rows", planner.positions(shape, 0), shape[0])]
         if not current_settings().check_indices:  # such a row's gradient is 0 even beside a NaN
-            found = call.empty(shape[:1], INT64)
-            call.backend.gather(Gather(found, call.constant(1, self.grad.shape[:1]), keys))
-            flags = call.frontend.view(found.owner - 1, "flags")
+            found = planner.empty(shape[:1], INT64)
+            planner.backend.gather(Gather(found, planner.constant(1, self.grad.shape[:1]), keys))
+            flags = planner.frontend.view(found.owner - 1, "flags")
             indices.append(Index("flags", flags.restride(shape, flags.strides + (0,) * (len(shape) - 1)), 1))
-        return call.locate(shape, *indices)
+        return planner.locate(shape, *indices)
 
     def check_factor(self, array: Array, name: str, shape: Shape, dtype: str) -> None:
         if array.shape != shape:
@@ -187,14 +189,17 @@ class SegmentSumGrad(_Distributing, counts_as="index_put_grad"):
         if self.weights is not None:
             self.check_factor(self.weights, "weights", self.segment_ids.shape, dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        keys = self.keys(call)
+    def plan(self, planner: Planner, result: View) -> None:
+        keys = self.keys(planner)
         if self.weights is None:
-            call.backend.gather(Gather(result, self.grad, keys))
+            planner.backend.gather(Gather(result, self.grad, keys))
             return
         # A weighted sum of one term is a product, rounded once.
-        rows, own_rows = _gathered(call, self.grad, keys), self.own_rows(call, keys, self.segment_ids.shape)
-        call.backend.scatter(Scatter(result, None, rows, own_rows, "sum", self.weights))
+        rows, own_rows = (
+            _gathered(planner, self.grad, keys),
+            self.own_rows(planner, keys, self.segment_ids.shape),
+        )
+        planner.backend.scatter(Scatter(result, None, rows, own_rows, "sum", self.weights))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return _product_gradients(on, wanted, self.segment_ids, self.grad, grads[0], self.weights)
@@ -215,10 +220,10 @@ class SegmentWeightsGrad(_Distributing, counts_as="index_put_grad"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.segment_ids.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        keys = self.keys(call)
-        rows, own_rows = _gathered(call, self.grad, keys), self.own_rows(call, keys, self.data.shape)
-        call.backend.scatter(Scatter(result, None, self.data, own_rows, "sum", rows))
+    def plan(self, planner: Planner, result: View) -> None:
+        keys = self.keys(planner)
+        rows, own_rows = _gathered(planner, self.grad, keys), self.own_rows(planner, keys, self.data.shape)
+        planner.backend.scatter(Scatter(result, None, self.data, own_rows, "sum", rows))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return _product_gradients(on, wanted, self.segment_ids, self.grad, self.data, grads[0])
@@ -229,13 +234,13 @@ class SegmentMeanGrad(_Distributing, counts_as="index_put_grad"):
         super().check(dtype)
         check_float_result("a mean", dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        shares, keys = call.empty(self.grad.shape, result.dtype), self.keys(call)
+    def plan(self, planner: Planner, result: View) -> None:
+        shares, keys = planner.empty(self.grad.shape, result.dtype), self.keys(planner)
         # The mean of a segment that holds its gradient once, and else zeros, is the quotient rounded once.
-        once = _gathered(call, self.grad, self.keys(call, last_only=True))
-        call.backend.scatter(Scatter(shares, None, once, keys, "mean"))
+        once = _gathered(planner, self.grad, self.keys(planner, last_only=True))
+        planner.backend.scatter(Scatter(shares, None, once, keys, "mean"))
         del once
-        call.backend.gather(Gather(result, shares, keys))
+        planner.backend.gather(Gather(result, shares, keys))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         segments, dtype = self.grad.shape[0], type_name(self.grad)

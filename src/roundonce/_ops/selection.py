@@ -6,9 +6,9 @@ from roundonce._core.arguments import Shape, as_int
 from roundonce._core.plans import Index, Keys
 from roundonce._core.shape_dtype import Array, type_name
 from roundonce._core.views import View
-from roundonce._ops import literals
-from roundonce._ops.call import Call
-from roundonce._ops.checks import broadcast_shape, check_size
+from roundonce._ops.base import literals
+from roundonce._ops.base.checks import broadcast_shape, check_size
+from roundonce._ops.base.planner import Planner
 
 _FAR = 2**62  # past the end of any axis
 
@@ -20,9 +20,9 @@ class Selection(NamedTuple):
     position: int  # of `index_shape` within `shape`
     indices: tuple[Index, ...] = ()  # once they are views
 
-    def keys(self, call: Call, last_only: bool = False) -> Keys:
+    def keys(self, planner: Planner, last_only: bool = False) -> Keys:
         indices = [each._replace(values=each.values.broadcast_to(self.index_shape)) for each in self.indices]
-        return call.locate(self.index_shape, *indices, last_only=last_only)
+        return planner.locate(self.index_shape, *indices, last_only=last_only)
 
     def rows_of(self, array: View) -> View:
         """View the indexed array with its indexed axes first."""
@@ -162,12 +162,12 @@ def select_by_shape(shape: Shape, indices: tuple[Array, ...]) -> Selection | Non
     return _selection(shape, spans, [indices[place].shape for place in spans])
 
 
-def select(call: Call, shape: Shape, indices: tuple[View, ...]) -> Selection:
+def select(planner: Planner, shape: Shape, indices: tuple[View, ...]) -> Selection:
     spans, found = _spans(shape, indices), []
     for place, span in spans.items():
         name, entry = f"indices[{place}]", indices[place]
         if is_mask(entry):
-            found.append(Index(name, call.backend.nonzero(entry), entry.size, ascends=True))
+            found.append(Index(name, planner.backend.nonzero(entry), entry.size, ascends=True))
         else:
             found.append(Index(name, entry, shape[span.start], wraps=True))
     return _selection(shape, spans, [index.values.shape for index in found])._replace(indices=tuple(found))

@@ -3,11 +3,11 @@
 from roundonce._core.plans import Convert, Index
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_size
-from roundonce._ops.kinds import Count, Ids, Text, Type
-from roundonce._ops.operation import Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import check_size
+from roundonce._ops.base.kinds import Count, Ids, Text, Type
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.planner import Planner
 
 
 class StackedIds(Operation, counts_as="cast"):
@@ -29,13 +29,13 @@ class StackedIds(Operation, counts_as="cast"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(tuple(self.ids.shape), self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         shape = self.ids.shape
         tables = self.examples.restride(shape, self.examples.strides + (0,) * (len(shape) - 1))
-        keys = call.locate(
+        keys = planner.locate(
             shape, Index("examples", tables, shape[0]), Index(self.argument, self.ids, self.extent)
         )
-        call.backend.convert(Convert(result, keys.rows))
+        planner.backend.convert(Convert(result, keys.rows))
 
     def vmap(self, batch: Batch) -> Array:
         ids = batch.on.moveaxis(batch.each(self.ids), 0, -1)

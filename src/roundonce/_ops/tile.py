@@ -7,11 +7,11 @@ from roundonce._core.arguments import Ints, Shape, as_shape
 from roundonce._core.plans import Convert, Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import Widest, check_summable, float_type_or
-from roundonce._ops.kinds import Data, Extents, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import Widest, check_summable, float_type_or
+from roundonce._ops.base.kinds import Data, Extents, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def _align(shape: Shape, reps: Shape) -> tuple[Shape, Shape]:
@@ -38,9 +38,9 @@ class Tile(Operation, primitives=["convert"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype(_tiled_shape(self.x.shape, self.reps), type_name(self.x))
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         copies = _by_copy(result, self.x.shape, self.reps)
-        call.backend.convert(Convert(copies, call.apart_from_out(self.x).broadcast_to(copies.shape)))
+        planner.backend.convert(Convert(copies, planner.apart_from_out(self.x).broadcast_to(copies.shape)))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(TileGrad(grads[0], tuple(self.x.shape), self.reps, type_name(self.x)))}
@@ -86,9 +86,9 @@ class TileGrad(Operation, primitives=["reduce"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.shape, self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        copies = _by_copy(call.apart_from_out(self.grad), self.shape, self.reps)
-        call.backend.reduce(
+    def plan(self, planner: Planner, result: View) -> None:
+        copies = _by_copy(planner.apart_from_out(self.grad), self.shape, self.reps)
+        planner.backend.reduce(
             Reduce(result, copies.move_to_front(range(copies.ndim - result.ndim, copies.ndim)))
         )
 

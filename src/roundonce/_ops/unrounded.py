@@ -8,11 +8,11 @@ from roundonce._core.dtypes import FLOAT64
 from roundonce._core.plans import Convert, Expand, Reduce
 from roundonce._core.shape_dtype import ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.axes import kept_axes, reduced_shape
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_broadcasts, check_float_result, check_narrow
-from roundonce._ops.kinds import Axes, Count, Data, Floats, Type, Weights
-from roundonce._ops.operation import Operation
+from roundonce._ops.base.axes import kept_axes, reduced_shape
+from roundonce._ops.base.checks import check_broadcasts, check_float_result, check_narrow
+from roundonce._ops.base.kinds import Axes, Count, Data, Floats, Type, Weights
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.planner import Planner
 
 
 class Unrounded(Operation):
@@ -34,13 +34,13 @@ class Unrounded(Operation):
     def results(self, rows: int = 0) -> tuple[ShapeDtype, ...]:
         return (ShapeDtype((rows, *reduced_shape(self.x.shape, self.axis, False)), FLOAT64.name),)
 
-    def compute(self, call: Call, dtype: str) -> tuple[View, ...]:
+    def compute(self, planner: Planner, dtype: str) -> tuple[View, ...]:
         capture.spoil()  # the number of parts depends on the data
         kept = kept_axes(self.x.shape, self.axis)
         factor = self.factor and self.factor.broadcast_to(self.x.shape).move_to_front(kept)
-        parts = call.backend.expand(Expand(self.x.move_to_front(kept), len(kept), factor))
-        result = call.empty(parts.shape, FLOAT64)
-        call.backend.convert(Convert(result, parts))
+        parts = planner.backend.expand(Expand(self.x.move_to_front(kept), len(kept), factor))
+        result = planner.empty(parts.shape, FLOAT64)
+        planner.backend.convert(Convert(result, parts))
         return (result,)
 
 
@@ -57,7 +57,7 @@ class Rounded(Operation):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.parts.shape[1:], self.dtype)
 
-    def plan(self, call: Call, result: View) -> None:
-        source = call.apart_from_out(self.parts).move_to_front(range(1, self.parts.ndim))
-        factor = self.scales and call.apart_from_out(self.scales).broadcast_to(source.shape)
-        call.backend.reduce(Reduce(result, source, self.divisor, factor))
+    def plan(self, planner: Planner, result: View) -> None:
+        source = planner.apart_from_out(self.parts).move_to_front(range(1, self.parts.ndim))
+        factor = self.scales and planner.apart_from_out(self.scales).broadcast_to(source.shape)
+        planner.backend.reduce(Reduce(result, source, self.divisor, factor))

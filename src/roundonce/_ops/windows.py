@@ -8,7 +8,7 @@ from typing import TypeAlias
 from roundonce._core.arguments import Shape
 from roundonce._core.plans import Convert
 from roundonce._core.views import View, memory_order
-from roundonce._ops.call import Call
+from roundonce._ops.base.planner import Planner
 
 # Positions along an axis: the first, and a count and a step for each of the axes that take its place.
 Progression: TypeAlias = tuple[int, Sequence[tuple[int, int]]]
@@ -26,16 +26,16 @@ def spanning(view: View, first: int, progressions: Sequence[Progression]) -> Vie
     return view.restride(shape, strides)._replace(address=address)
 
 
-def padded(call: Call, x: View, margins: Sequence[int]) -> tuple[View, Sequence[int]]:
+def padded(planner: Planner, x: View, margins: Sequence[int]) -> tuple[View, Sequence[int]]:
     """Put zeros around the last axes, unless the copy would be much larger. Also return the margins given."""
     first = x.ndim - len(margins)
     axes = list(zip(x.shape[first:], margins, strict=True))
     shape = (*x.shape[:first], *[n + 2 * margin for n, margin in axes])
     if not any(margins) or math.prod(shape) > _SMALL_COPY + x.size * 3 // 2:
         return x, [0] * len(margins)
-    copy = call.empty(shape, x.dtype, memory_order(x.strides))
-    call.backend.convert(Convert(copy, call.constant(0, shape)))
-    call.backend.convert(Convert(spanning(copy, first, [(margin, [(n, 1)]) for n, margin in axes]), x))
+    copy = planner.empty(shape, x.dtype, memory_order(x.strides))
+    planner.backend.convert(Convert(copy, planner.constant(0, shape)))
+    planner.backend.convert(Convert(spanning(copy, first, [(margin, [(n, 1)]) for n, margin in axes]), x))
     return copy, margins
 
 

@@ -9,7 +9,7 @@ from roundonce._arrays import torch as frontend
 from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import DATA_TYPES, as_dtype, unsupported_type
 from roundonce._core.views import View, dense_strides
-from roundonce._ops.checks import check_size
+from roundonce._ops.base.checks import check_size
 
 
 def check_tensor(tensor: Any, name: str) -> View:

@@ -8,7 +8,7 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._core.arguments import as_count, as_int
 from roundonce._core.dtypes import as_dtype
-from roundonce._ops.checks import check_size
+from roundonce._ops.base.checks import check_size
 from roundonce.distributed._communicator import Communicator, Group, wait
 from roundonce.distributed._tensors import bits, describe, empty, negated
 

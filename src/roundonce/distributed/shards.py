@@ -11,7 +11,7 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._core.arguments import Ints, Shape, as_axes
 from roundonce._core.dtypes import as_dtype
-from roundonce._ops.running import run
+from roundonce._ops.base.running import run
 from roundonce._ops.unrounded import Rounded, Unrounded
 from roundonce.distributed._communicator import Communicator, Group, wait
 from roundonce.distributed._tensors import describe, empty, plain

@@ -10,8 +10,8 @@ from roundonce._dispatch import chip
 from roundonce._dispatch.settings import applying, current_settings
 from roundonce.paddle import _patch
 from roundonce.paddle._calls import Call
+from roundonce.paddle._checking import checked
 from roundonce.paddle._interception import WHOLE, intercepting
-from roundonce.paddle._judging import judged
 from roundonce.paddle._watch import Report, watched
 
 
@@ -30,7 +30,7 @@ def _meet(call: Call) -> Any:
                 return watched(call, reports, is_patched)
             return _patch.patched(call) if is_patched else call.run()
 
-    return judged(call, users_place(), compute) if holders and chip.is_checking() else compute(call)
+    return checked(call, users_place(), compute) if holders and chip.is_checking() else compute(call)
 
 
 _blocks = Shared(lambda: intercepting(_meet))

@@ -60,7 +60,7 @@ _meet: Callable[[Call], Any] = Call.run
 def _in_front(name: str, function: Function) -> Function:
     @functools.wraps(function)
     def entry(*args: Any, **keywords: Any) -> Any:
-        if not _state.settings.checks_support:  # a stand-in's own call
+        if not _state.settings.checks_support:  # an override's own call
             return function(*args, **keywords)
         return _meet(Call(name, function, args, keywords))
 

@@ -1,11 +1,11 @@
 """Putting Python in front of PyTorch's operators, for every thread of the process.
 
-A *stand-in* is called as `stand_in(proceed, *args, **keywords)`. It answers the call itself, or passes it on
-with `proceed(*args, **keywords)`: to the next layer's stand-in, and at last to PyTorch. No layer sees the
-calls that a stand-in makes. Nor does it see those within a kernel that it has passed a call on to.
+An *override* is called as `override(proceed, *args, **keywords)`. It answers the call itself, or passes it on
+with `proceed(*args, **keywords)`: to the next layer's override, and at last to PyTorch. No layer sees the
+calls that an override makes. Nor does it see those within a kernel that it has passed a call on to.
 
 Before a kernel, autograd has had its turn and gradients are off. A composite operator is met before autograd,
-so its stand-in must record its own gradient, and if it proceeds, its layer sees the operator's parts. A hook
+so its override must record its own gradient, and if it proceeds, its layer sees the operator's parts. A hook
 that packs what it saves is the user's code, and every layer sees its calls.
 """
 
@@ -29,8 +29,8 @@ from roundonce.torch import _operators
 from roundonce.torch._operators import BEFORE_BACKEND, BEFORE_TRANSFORMS, COMPOSITE, Remembered
 from roundonce.torch._pausing import is_paused
 
-StandIn: TypeAlias = Callable[..., Any]
-_Chain: TypeAlias = tuple[tuple[int, StandIn], ...]
+Override: TypeAlias = Callable[..., Any]
+_Chain: TypeAlias = tuple[tuple[int, Override], ...]
 
 PATCH, REPRODUCIBLE, WATCH, CHIP = 1, 2, 4, 8  # the layers; a call meets the last first
 _EVERY_LAYER = PATCH | REPRODUCIBLE | WATCH | CHIP
@@ -62,7 +62,7 @@ frontend.unseen = unseen
 
 
 def seen_by(layer: int, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-    """Call a function from a stand-in, and let that layer alone see the operators that it calls."""
+    """Call a function from an override, and let that layer alone see the operators that it calls."""
     outer, _thread.muted = _thread.muted, _EVERY_LAYER & ~layer
     try:
         return function(*args, **keywords)
@@ -71,7 +71,7 @@ def seen_by(layer: int, function: Callable[..., Any], /, *args: Any, **keywords:
 
 
 def seeing_within(layer: int, proceed: Any) -> Callable[..., Any]:
-    """Return a stand-in's `proceed` in a form that lets its layer see the calls within the kernel."""
+    """Return an override's `proceed` in a form that lets its layer see the calls within the kernel."""
     chain, keys, muted, tracks = proceed.args
     return partial(proceed.func, chain, keys, muted & ~layer, tracks)
 
@@ -208,18 +208,18 @@ class _Slot:
         self, chain: _Chain, keys: Any, muted: int, tracks: bool, /, *args: Any, **keywords: Any
     ) -> Any:
         try:
-            for place, (layer, stand_in) in enumerate(chain, 1):
+            for place, (layer, override) in enumerate(chain, 1):
                 if not muted & layer:
                     _thread.muted = _EVERY_LAYER
                     set_grad_enabled(tracks and not self._is_kernel)
                     within = muted | layer if self._is_kernel else muted
-                    return stand_in(
+                    return override(
                         partial(self._pass_on, chain[place:], keys, within, tracks), *args, **keywords
                     )
             _thread.muted = muted
             set_grad_enabled(tracks)
             return self._to_pytorch(keys, args, keywords)
-        finally:  # back to the stand-in that proceeded
+        finally:  # back to the override that proceeded
             _thread.muted = _EVERY_LAYER
             set_grad_enabled(tracks and not self._is_kernel)
 
@@ -257,47 +257,47 @@ def _withdraw(layer: int, places: list[tuple[str, str]]) -> None:
 
 
 def _install(
-    layer: int, stand_ins: Mapping[str, StandIn], places: list[tuple[str, str]], keys: Sequence[str] = ()
+    layer: int, overrides: Mapping[str, Override], places: list[tuple[str, str]], keys: Sequence[str] = ()
 ) -> None:
     with _lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         _number_taker()
         autograd = _operators.device_keys("Autograd")
         every_calls = {BEFORE_BACKEND, BEFORE_TRANSFORMS, *autograd}
-        for name, stand_in in stand_ins.items():
+        for name, override in overrides.items():
             if not _exists[name]:  # so nothing can call it
                 continue
             for key in keys or [BEFORE_BACKEND, *(autograd * _is_composite[name])]:
                 if not (key in every_calls or torch_private.has_kernel(name, key)):
                     continue
                 if slot := _slots.get((name, key)):
-                    slot.chain = tuple(sorted([*slot.chain, (layer, stand_in)], key=lambda each: -each[0]))
+                    slot.chain = tuple(sorted([*slot.chain, (layer, override)], key=lambda each: -each[0]))
                 else:
                     slot = _slots_under(key)[name]
-                    slot.chain = ((layer, stand_in),)
+                    slot.chain = ((layer, override),)
                     slot.register()
                     _slots[name, key] = slot
                 places.append((name, key))
 
 
 @contextlib.contextmanager
-def standing_in(
-    layer: int, stand_ins: Mapping[str, StandIn], *, at_autograd: bool = False, keys: Sequence[str] = ()
+def overriding(
+    layer: int, overrides: Mapping[str, Override], *, at_autograd: bool = False, keys: Sequence[str] = ()
 ) -> Iterator[None]:
-    """Send these operators' calls to their stand-ins, or with `at_autograd`, those that autograd is to see.
+    """Send these operators' calls to their overrides, or with `at_autograd`, those that autograd is to see.
 
-    With `keys`, send only the calls that pass those. A layer may have one stand-in in each place.
+    With `keys`, send only the calls that pass those. A layer may have one override in each place.
     """
     places: list[tuple[str, str]] = []
     try:
-        _install(layer, stand_ins, places, _operators.device_keys("Autograd") if at_autograd else keys)
+        _install(layer, overrides, places, _operators.device_keys("Autograd") if at_autograd else keys)
         yield
     finally:
         _withdraw(layer, places)
 
 
 class _Follower:
-    def __init__(self, layer: int, choose: Callable[[str], StandIn | None]) -> None:
+    def __init__(self, layer: int, choose: Callable[[str], Override | None]) -> None:
         self.layer, self.choose, self.stamp = layer, choose, 0
         self.known: set[str] = set()
         self.places: list[tuple[str, str]] = []
@@ -328,10 +328,10 @@ def _catch_up() -> None:
 
 
 @contextlib.contextmanager
-def standing_in_everywhere(layer: int, choose: Callable[[str], StandIn | None]) -> Iterator[None]:
-    """Ask `choose` for a stand-in for each kernel but views and factories, in any namespace.
+def overriding_everywhere(layer: int, choose: Callable[[str], Override | None]) -> Iterator[None]:
+    """Ask `choose` for an override for each kernel but views and factories, in any namespace.
 
-    It is asked about one that is defined later as soon as any stand-in is next called.
+    It is asked about one that is defined later as soon as any override is next called.
     """
     follower = _Follower(layer, choose)
     try:

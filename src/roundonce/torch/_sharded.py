@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import roundonce as ro
 from roundonce._dispatch.settings import applying, current_settings
-from roundonce.torch._restated.lookups import table_gradient
+from roundonce.torch._table.lookups import table_gradient
 
 
 def _local(ids: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from roundonce._arrays.torch_private import count_modes, is_jit_tracing, is_with
 from roundonce._core import lazy
 from roundonce._core.shape_dtype import ShapeDtype
 from roundonce._dispatch.settings import applying, current_settings
-from roundonce._ops.operation import Operation
-from roundonce._ops.running import run
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import run
 from roundonce.torch._dispatcher import REPRODUCIBLE, has_memory, seen_by, unseen
 
 

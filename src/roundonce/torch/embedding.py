@@ -13,7 +13,7 @@ import roundonce as ro
 from roundonce._arrays.torch import gradient_type
 from roundonce._arrays.torch_private import SCRIPT_MODULES
 from roundonce._dispatch.settings import applying, current_settings
-from roundonce.torch._restated.lookups import table_gradient
+from roundonce.torch._table.lookups import table_gradient
 
 Model = TypeVar("Model", bound=nn.Module)
 

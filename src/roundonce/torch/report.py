@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from roundonce._core import report
 from roundonce._core.report import Float64Row, Row, Unchecked
-from roundonce.torch._patch.coverage import Coverage
+from roundonce._modes import report
+from roundonce._modes.patch import Coverage
 
 __all__ = ["ACCUMULATION", "USES", "Float64Row", "Report", "Row", "Unchecked"]  # pickles name the rows here
 

@@ -11,7 +11,7 @@ import roundonce as ro
 from roundonce._backends.triton import launch, sums
 from roundonce._core.dtypes import FLOAT_TYPES
 from roundonce._core.plans import NO_ROW, Keys, Reduce, Scatter
-from roundonce._ops.running import run
+from roundonce._ops.base.running import run
 from roundonce._ops.unrounded import Rounded, Unrounded
 
 FLOATS = [dtype.name for dtype in FLOAT_TYPES]

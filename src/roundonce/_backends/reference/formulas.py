@@ -17,7 +17,8 @@ _ARITHMETIC = {
 }
 _ON_BITS: dict[str, Callable[..., int]] = {
     **_ARITHMETIC,
-    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.not_},
+    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
+    "not": operator.not_,
     "shift": operator.rshift,
 }
 _COMPARISONS = {"less": operator.lt, "equal": operator.eq}

@@ -6,9 +6,9 @@ import numpy as np
 
 from roundonce._autograd import DEFINITIONS
 from roundonce._core.shape_dtype import ShapeDtype, is_float, type_name
-from roundonce._ops.operands import resolve
-from roundonce._ops.operation import Operation
-from roundonce._ops.running import run
+from roundonce._ops.base.operands import resolve
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import run
 from roundonce.testing._data import Array
 from roundonce.testing._generator import Case
 

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 from roundonce._cli.run.mailbox import Letter
 from roundonce._core.places import Place
-from roundonce._core.report import aligned
 from roundonce._dispatch.call_counts import Counts, Entry
+from roundonce._modes.report import aligned
 
 _Json: TypeAlias = dict[str, Any]
 

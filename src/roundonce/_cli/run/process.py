@@ -57,9 +57,9 @@ class Process:
             if name != "watch":
                 self._enter("torch", name)
         if self._call_counts:
-            from roundonce.torch._chip import judging_calls
+            from roundonce.torch._chip import checking_support
 
-            self._open["torch"].enter_context(judging_calls())
+            self._open["torch"].enter_context(checking_support())
 
     def _begin_paddle(self) -> None:
         blocks = self._settings.blocks

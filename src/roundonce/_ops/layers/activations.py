@@ -7,11 +7,11 @@ from roundonce._core.arguments import as_choice
 from roundonce._core.formulas import Value, erf, exp, sigmoid, tabulable
 from roundonce._core.shape_dtype import Array
 from roundonce._core.views import View
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import evaluate
+from roundonce._ops.base.evaluating import evaluate
+from roundonce._ops.base.kinds import Floats, Text
+from roundonce._ops.base.operation import Framework, Gradients
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.functions import Elementwise
-from roundonce._ops.kinds import Floats, Text
-from roundonce._ops.operation import Framework, Gradients
 
 _ROOT_HALF, _DENSITY = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 _LINEAR = math.sqrt(8 / math.pi)
@@ -52,8 +52,8 @@ def _gradient(x: Value, grad: Value, curve: str) -> Value:
 class _Activation(Elementwise):
     curve: Text
 
-    def plan(self, call: Call, result: View) -> None:
-        evaluate(call, _value, [result], result.shape, self.x, curve=self.curve)
+    def plan(self, planner: Planner, result: View) -> None:
+        evaluate(planner, _value, [result], result.shape, self.x, curve=self.curve)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(ActivationGrad(self.x, grads[0], self.curve))}
@@ -92,5 +92,5 @@ class ActivationGrad(Elementwise, counts_as="gelu"):
     def supported_as(self) -> str:
         return "silu" if self.curve == "silu" else "gelu"
 
-    def plan(self, call: Call, result: View) -> None:
-        evaluate(call, _gradient, [result], result.shape, self.x, self.grad, curve=self.curve)
+    def plan(self, planner: Planner, result: View) -> None:
+        evaluate(planner, _gradient, [result], result.shape, self.x, self.grad, curve=self.curve)

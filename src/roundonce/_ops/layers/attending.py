@@ -15,9 +15,9 @@ from roundonce._core.dtypes import BOOL, FLOAT32, INT64
 from roundonce._core.formulas import Value, column, exp, row_max, row_sum, where
 from roundonce._core.plans import Convert
 from roundonce._core.views import View, dense_strides
-from roundonce._ops.call import Call
-from roundonce._ops.checks import broadcast_shape
-from roundonce._ops.evaluating import PerRow, evaluate, sum_into
+from roundonce._ops.base.checks import broadcast_shape
+from roundonce._ops.base.evaluating import PerRow, evaluate, sum_into
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.layers.skipping import Factor, mark, multiply
 
 TILE = 2**20  # scores
@@ -128,18 +128,25 @@ class Attending:
     """The arrays have one rank, and broadcast along the batch axes."""
 
     def __init__(
-        self, call: Call, query: View, key: View, value: View, mask: View | None, causal: bool, scale: float
+        self,
+        planner: Planner,
+        query: View,
+        key: View,
+        value: View,
+        mask: View | None,
+        causal: bool,
+        scale: float,
     ) -> None:
-        self._call, self._mask, self._scale = call, mask, scale
+        self._planner, self._mask, self._scale = planner, mask, scale
         self._query, self._key, self._value = query, key, value
         self._batch = broadcast_shape([each.shape[:-2] for each in (query, key, value)], "the batch axes")
         self._rows, self._columns = query.shape[-2], key.shape[-2]
-        self._positions = call.positions((self._rows,), 0) if causal else None
+        self._positions = planner.positions((self._rows,), 0) if causal else None
         self._buffers: dict[int, View] = {}
         self.dropout: Dropout | None = None
 
     def _factor(self, array: View) -> Factor:
-        return Factor(self._call, array, is_masked=bool(self._mask or self._positions))
+        return Factor(self._planner, array, is_masked=bool(self._mask or self._positions))
 
     def _tiles(self, by_rows: bool, is_whole: bool = False) -> Iterator[_Tile]:
         """Each tile has all that is seen of its rows, or of its columns. A whole one has both."""
@@ -161,7 +168,7 @@ class Attending:
     def _buffer(self, number: int, tile: _Tile) -> View:
         if number not in self._buffers:
             most = max(TILE, _FEWEST_LINES * max(self._rows, self._columns))
-            self._buffers[number] = self._call.empty(
+            self._buffers[number] = self._planner.empty(
                 (min(most, math.prod(self._batch) * self._rows * self._columns),), FLOAT32
             )
         return self._buffers[number].restride(tile.shape, dense_strides(tile.shape, FLOAT32.size))
@@ -169,7 +176,7 @@ class Attending:
     def _scores(self, tile: _Tile) -> list[View | PerRow | float | None]:
         """Return the arguments of `_probabilities`."""
         dots, keys = self._buffer(0, tile), _transposed(tile.at_columns(self._key))
-        multiply(self._call, dots, tile.at_rows(self._query), keys)
+        multiply(self._planner, dots, tile.at_rows(self._query), keys)
         mask = self._mask and tile.of(self._mask, tile.rows, tile.columns)
         masks = (mask, None) if mask and mask.dtype is BOOL else (None, mask)
         last = self._positions and self._positions.part(
@@ -186,18 +193,18 @@ class Attending:
         ]
 
     def forward(self, result: View) -> None:
-        total = result if result.dtype is FLOAT32 else self._call.empty(result.shape, FLOAT32)
+        total = result if result.dtype is FLOAT32 else self._planner.empty(result.shape, FLOAT32)
         value = self._factor(self._value)
         for tile in self._tiles(by_rows=True):
             p, marks = self._buffer(1, tile), self._buffer(2, tile) if value.needs_marks else None
-            evaluate(self._call, _probabilities, [p, marks], tile.shape, *self._scores(tile))
+            evaluate(self._planner, _probabilities, [p, marks], tile.shape, *self._scores(tile))
             value.weigh(tile.at_rows(total), p, marks, tile.at_columns)
         if total is not result:
-            self._call.backend.convert(Convert(result, total))
+            self._planner.backend.convert(Convert(result, total))
 
     def backward(self, grad: View, *gradients: View | None) -> None:
         """Fill those that are wanted of the gradients of the query, the key, the value and the mask."""
-        call, rows, columns = self._call, self._rows, self._columns
+        planner, rows, columns = self._planner, self._rows, self._columns
         shapes = (
             (rows, self._query.shape[-1]),
             (columns, self._key.shape[-1]),
@@ -208,12 +215,12 @@ class Attending:
         query_grad, key_grad, value_grad, mask_grad = terms
         factors = query, key, pull = [self._factor(each) for each in (self._query, self._key, grad)]
         is_whole = rows > 0 and rows * columns <= (TILE // 16 if self._positions else TILE)
-        statistics = [] if is_whole else [call.empty(grad.shape[:-1], FLOAT32) for _ in range(3)]
+        statistics = [] if is_whole else [planner.empty(grad.shape[:-1], FLOAT32) for _ in range(3)]
 
         def run(tile: _Tile, by_rows: bool, by_columns: bool) -> None:
             pulls, slopes, p = (self._buffer(number, tile) for number in (1, 2, 3))
             marks = self._buffer(4, tile) if any(each.needs_marks for each in factors) else None
-            multiply(call, pulls, tile.at_rows(grad), _transposed(tile.at_columns(self._value)))
+            multiply(planner, pulls, tile.at_rows(grad), _transposed(tile.at_columns(self._value)))
             kept = [tile.at_rows(each) for each in statistics]
             outs = [
                 slopes,
@@ -223,7 +230,7 @@ class Attending:
             ]
             outs += kept if kept and by_rows else [None] * 3
             given = [] if by_rows else map(PerRow, kept)
-            evaluate(call, _slopes, outs, tile.shape, *self._scores(tile), pulls, *given)
+            evaluate(planner, _slopes, outs, tile.shape, *self._scores(tile), pulls, *given)
             # Where a query or a key is not finite, a probability and its slope are both 0 or NaN.
             if by_rows and query_grad:
                 key.weigh(tile.at_rows(query_grad), slopes, marks, tile.at_columns)
@@ -233,21 +240,21 @@ class Attending:
                     factor.weigh(tile.at_columns(gradient), *across, tile.at_rows)
 
         if mask_grad and self._positions:  # tiles leave out what no row sees
-            call.backend.convert(Convert(mask_grad, call.constant(0, mask_grad.shape)))
+            planner.backend.convert(Convert(mask_grad, planner.constant(0, mask_grad.shape)))
         for tile in self._tiles(True, is_whole):
             run(tile, True, is_whole)
         for tile in self._tiles(False) if (key_grad or value_grad) and not is_whole else ():
             run(tile, False, True)
         for gradient, own in zip(gradients, terms, strict=True):
             if gradient and own and own is not gradient and own.shape == gradient.shape:
-                call.backend.convert(Convert(gradient, own))
+                planner.backend.convert(Convert(gradient, own))
             else:
-                sum_into(call, gradient, own)
+                sum_into(planner, gradient, own)
 
     def _terms(self, gradient: View, matrix: Shape) -> View:
         shape = (*self._batch, *matrix)
         return (
             gradient
             if gradient.shape == shape and gradient.dtype is FLOAT32
-            else self._call.empty(shape, FLOAT32)
+            else self._planner.empty(shape, FLOAT32)
         )

@@ -7,13 +7,13 @@ from typing import Any
 from roundonce._core.arguments import Shape, as_number
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, at_rank
-from roundonce._ops.call import Call
-from roundonce._ops.checks import broadcast_shape, check_broadcasts, check_size
-from roundonce._ops.gradients import Backward
-from roundonce._ops.kinds import Bias, Flag, Floats, Names, Scale
+from roundonce._ops.base.batching import Batch, at_rank
+from roundonce._ops.base.checks import broadcast_shape, check_broadcasts, check_size
+from roundonce._ops.base.gradients import Backward
+from roundonce._ops.base.kinds import Bias, Flag, Floats, Names, Scale
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.layers.attending import Attending
-from roundonce._ops.operation import Framework, Gradients, Operation
 
 
 class Attention(Operation, primitives=["evaluate", "matmul"]):
@@ -72,14 +72,16 @@ class Attention(Operation, primitives=["evaluate", "matmul"]):
             (*steps, step * within, step, row_step, column_step),
         )
 
-    def attending(self, call: Call) -> Attending:
+    def attending(self, planner: Planner) -> Attending:
         query, key, value = map(self.aligned, (self.query, self.key, self.value))
         scale = 1 / math.sqrt(query.shape[-1] or 1) if self.scale is None else self.scale
-        return Attending(call, query, key, value, self.mask and self.aligned(self.mask), self.causal, scale)
+        return Attending(
+            planner, query, key, value, self.mask and self.aligned(self.mask), self.causal, scale
+        )
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         if result.size:
-            self.attending(call).forward(self.aligned(result))
+            self.attending(planner).forward(self.aligned(result))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         fields = self.query, self.key, self.value, self.mask, self.causal, self.scale
@@ -127,8 +129,8 @@ class AttentionGrad(Backward, counts_as="attention"):
     def forward(self) -> Attention:
         return Attention(self.query, self.key, self.value, self.mask, self.causal, self.scale)
 
-    def fill(self, call: Call, *gradients: View | None) -> None:
+    def fill(self, planner: Planner, *gradients: View | None) -> None:
         forward = self.forward()
-        forward.attending(call).backward(
+        forward.attending(planner).backward(
             forward.aligned(self.grad), *[each and forward.aligned(each) for each in gradients]
         )

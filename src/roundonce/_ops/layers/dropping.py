@@ -3,13 +3,13 @@
 from collections.abc import Collection
 
 from roundonce._core.shape_dtype import Array
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.checks import check_broadcasts
-from roundonce._ops.kinds import Mask, Number
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.checks import check_broadcasts
+from roundonce._ops.base.kinds import Mask, Number
+from roundonce._ops.base.operation import Framework, Gradients
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.layers.attending import Attending, Dropout
 from roundonce._ops.layers.attention import Attention, AttentionGrad
-from roundonce._ops.operation import Framework, Gradients
 
 
 class DroppingAttention(Attention, counts_as="attention"):
@@ -21,8 +21,8 @@ class DroppingAttention(Attention, counts_as="attention"):
         scores = (*self.result().shape[:-1], self.key.shape[-2])
         check_broadcasts(self.kept, "kept", scores, "that of the scores")
 
-    def attending(self, call: Call) -> Attending:
-        attending = super().attending(call)
+    def attending(self, planner: Planner) -> Attending:
+        attending = super().attending(planner)
         attending.dropout = Dropout(self.aligned(self.kept), self.boost)
         return attending
 

@@ -10,13 +10,13 @@ from roundonce._core.formulas import Value, column, exp, log, row_max, row_sum, 
 from roundonce._core.plans import Convert, Index, Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.axes import check_gradient
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import PerRow, evaluate
-from roundonce._ops.kinds import Floats, Ids, Integer, Number, Text
+from roundonce._ops.base.axes import check_gradient
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.evaluating import PerRow, evaluate
+from roundonce._ops.base.kinds import Floats, Ids, Integer, Number, Text
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.layers.softmax import probabilities, unless_masked
-from roundonce._ops.operation import Framework, Gradients, Operation
 
 
 def _sorted_out(label: Value, ignored: Value, classes: Value) -> tuple[Value, ...]:
@@ -70,17 +70,17 @@ class _Loss(Operation):
     def loss_shape(self) -> Shape:
         return tuple(self.labels.shape) if self.reduction == "none" else ()
 
-    def read_labels(self, call: Call) -> tuple[PerRow, View | None]:
+    def read_labels(self, planner: Planner) -> tuple[PerRow, View | None]:
         """Return the labels, with -1 for those that do not count, and for a mean, how many do."""
         shape, classes = self.labels.shape, self.logits.shape[-1]
-        checked, labels, counts = outs = [call.empty(shape, INT64) for _ in range(3)]
-        constants = call.constant(self.ignore_index, shape), call.constant(classes, shape)
-        evaluate(call, _sorted_out, outs, shape, self.labels, *constants, working=INT64)
+        checked, labels, counts = outs = [planner.empty(shape, INT64) for _ in range(3)]
+        constants = planner.constant(self.ignore_index, shape), planner.constant(classes, shape)
+        evaluate(planner, _sorted_out, outs, shape, self.labels, *constants, working=INT64)
         may_be_ignored = self.ignore_index >= 0 or self.labels.dtype.kind != "uint"
-        call.locate(shape, Index("labels", checked if may_be_ignored else self.labels, classes))
-        count = call.empty((), INT64) if self.reduction == "mean" else None
+        planner.locate(shape, Index("labels", checked if may_be_ignored else self.labels, classes))
+        count = planner.empty((), INT64) if self.reduction == "mean" else None
         if count:
-            call.backend.reduce(Reduce(count, counts))
+            planner.backend.reduce(Reduce(count, counts))
         return PerRow(labels, INT64), count
 
     def vmap(self, batch: Batch) -> Array:
@@ -91,14 +91,16 @@ class CrossEntropy(_Loss, primitives=["evaluate"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.loss_shape(), type_name(self.logits))
 
-    def plan(self, call: Call, result: View) -> None:
-        labels, count = self.read_labels(call)
-        losses = result if self.reduction == "none" else call.empty(self.labels.shape, FLOAT32)
-        evaluate(call, _loss, [losses], self.logits.shape, self.logits, labels, self.label_smoothing or None)
+    def plan(self, planner: Planner, result: View) -> None:
+        labels, count = self.read_labels(planner)
+        losses = result if self.reduction == "none" else planner.empty(self.labels.shape, FLOAT32)
+        evaluate(
+            planner, _loss, [losses], self.logits.shape, self.logits, labels, self.label_smoothing or None
+        )
         if losses is not result:
-            total = call.empty((), FLOAT32)
-            call.backend.reduce(Reduce(total, losses, losses.size if count else 1, divisors=count))
-            call.backend.convert(Convert(result, total))
+            total = planner.empty((), FLOAT32)
+            planner.backend.reduce(Reduce(total, losses, losses.size if count else 1, divisors=count))
+            planner.backend.convert(Convert(result, total))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         how = self.ignore_index, self.label_smoothing, self.reduction
@@ -135,7 +137,7 @@ class CrossEntropyGrad(_Loss, counts_as="cross_entropy"):
     def result(self) -> ShapeDtype:
         return shape_dtype(self.logits)
 
-    def plan(self, call: Call, result: View) -> None:
-        labels, count = self.read_labels(call)
+    def plan(self, planner: Planner, result: View) -> None:
+        labels, count = self.read_labels(planner)
         others = self.label_smoothing or None, PerRow(self.grad), count and PerRow(count)
-        evaluate(call, _gradient, [result], result.shape, self.logits, labels, *others)
+        evaluate(planner, _gradient, [result], result.shape, self.logits, labels, *others)

@@ -9,12 +9,12 @@ from roundonce._core.dtypes import FLOAT32
 from roundonce._core.formulas import Value, row_mean, rsqrt
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype
 from roundonce._core.views import View
-from roundonce._ops.batching import Batch, Batched
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import evaluate, sum_into
-from roundonce._ops.gradients import Backward
-from roundonce._ops.kinds import Floats, Names, Number, Text, Weights
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch, Batched
+from roundonce._ops.base.evaluating import evaluate, sum_into
+from roundonce._ops.base.gradients import Backward
+from roundonce._ops.base.kinds import Floats, Names, Number, Text, Weights
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def _normalised(x: Value, eps: Value, is_centred: bool) -> tuple[Value, Value]:
@@ -61,9 +61,14 @@ class _Norm(Operation):
     def result(self) -> ShapeDtype:
         return shape_dtype(self.x)
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         evaluate(
-            call, _value, [result], result.shape, *vars(self).values(), is_centred=self.name == "layer_norm"
+            planner,
+            _value,
+            [result],
+            result.shape,
+            *vars(self).values(),
+            is_centred=self.name == "layer_norm",
         )
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
@@ -120,20 +125,20 @@ class NormGrad(Backward, counts_as="layer_norm"):
     def forward(self) -> Operation:
         return _Norm(self.x, self.weight, self.bias, self.eps)
 
-    def fill(self, call: Call, *gradients: View | None) -> None:
+    def fill(self, planner: Planner, *gradients: View | None) -> None:
         x_grad, weight_grad, bias_grad = gradients
         capture.unread(self.bias)
         unit, arguments = (
-            weight_grad and call.empty(self.x.shape, FLOAT32),
+            weight_grad and planner.empty(self.x.shape, FLOAT32),
             (self.x, self.weight, self.grad, self.eps),
         )
         evaluate(
-            call,
+            planner,
             _gradient,
             [x_grad, unit],
             self.x.shape,
             *arguments,
             is_centred=self.operator == "layer_norm",
         )
-        sum_into(call, weight_grad, unit, self.grad)
-        sum_into(call, bias_grad, self.grad)
+        sum_into(planner, weight_grad, unit, self.grad)
+        sum_into(planner, bias_grad, self.grad)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from roundonce._core.dtypes import FLOAT32, INT64
 from roundonce._core.formulas import Value, row_max, where
 from roundonce._core.views import View
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import evaluate
+from roundonce._ops.base.evaluating import evaluate
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.products import Matmul
 
 _NO_WEIGHT = 2.0**60  # more than any count
@@ -38,36 +38,36 @@ def _joined(total: Value, rising: Value, falling: Value) -> Value:
     return where(count.equals(0), total, where((count < _NO_WEIGHT) & total.equals(total), signed, math.nan))
 
 
-def _may_have_flaws(call: Call, array: View) -> bool:
+def _may_have_flaws(planner: Planner, array: View) -> bool:
     if not array.size:
         return False
-    flags = call.empty(array.shape[:-1], INT64)
-    evaluate(call, _has_flaw, [flags], array.shape, array)
-    return not call.is_known_to_be_zero(flags)
+    flags = planner.empty(array.shape[:-1], INT64)
+    evaluate(planner, _has_flaw, [flags], array.shape, array)
+    return not planner.is_known_to_be_zero(flags)
 
 
-def multiply(call: Call, out: View, a: View, b: View) -> None:
+def multiply(planner: Planner, out: View, a: View, b: View) -> None:
     a = a.broadcast_to((*out.shape[:-2], *a.shape[-2:]))
-    Matmul(a, b, None, FLOAT32.name).plan(call, out)
+    Matmul(a, b, None, FLOAT32.name).plan(planner, out)
 
 
 class Factor:
     """The right operand of such products."""
 
-    def __init__(self, call: Call, array: View, is_masked: bool) -> None:
-        self._call, self._parts = call, [array]
-        self.needs_marks = is_masked and _may_have_flaws(call, array)
+    def __init__(self, planner: Planner, array: View, is_masked: bool) -> None:
+        self._planner, self._parts = planner, [array]
+        self.needs_marks = is_masked and _may_have_flaws(planner, array)
         if self.needs_marks:
-            self._parts = [call.empty(array.shape, array.dtype) for _ in range(3)]
-            evaluate(call, _split, self._parts, array.shape, array)
+            self._parts = [planner.empty(array.shape, array.dtype) for _ in range(3)]
+            evaluate(planner, _split, self._parts, array.shape, array)
 
     def weigh(self, out: View, weights: View, marks: View | None, rows_of: Callable[[View], View]) -> None:
         """Multiply `weights` by some rows. `marks` holds 0 for a hidden term, and else its `mark`."""
         finite, *signs = map(rows_of, self._parts)
-        multiply(self._call, out, weights, finite)
+        multiply(self._planner, out, weights, finite)
         if signs:
             assert marks is not None
-            counts = [self._call.empty(out.shape, FLOAT32) for _ in signs]
+            counts = [self._planner.empty(out.shape, FLOAT32) for _ in signs]
             for count, flags in zip(counts, signs, strict=True):
-                multiply(self._call, count, marks, flags)
-            evaluate(self._call, _joined, [out], out.shape, out, *counts)
+                multiply(self._planner, count, marks, flags)
+            evaluate(self._planner, _joined, [out], out.shape, out, *counts)

@@ -7,12 +7,12 @@ from roundonce._core.arguments import as_axis
 from roundonce._core.formulas import Value, exp, log, row_max, row_sum, where
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
 from roundonce._core.views import View
-from roundonce._ops.axes import as_rows, check_gradient, kept_axes, reduced_shape
-from roundonce._ops.batching import Batch
-from roundonce._ops.call import Call
-from roundonce._ops.evaluating import PerRow, evaluate
-from roundonce._ops.kinds import Axis, Flag, Floats, Text
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.axes import as_rows, check_gradient, kept_axes, reduced_shape
+from roundonce._ops.base.batching import Batch
+from roundonce._ops.base.evaluating import PerRow, evaluate
+from roundonce._ops.base.kinds import Axis, Flag, Floats, Text
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 
 
 def unless_masked(x: Value, value: Value) -> Value:
@@ -64,9 +64,9 @@ class _AlongAxis(Operation):
 
 
 class _Normalising(_AlongAxis):
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         x, body = as_rows(self.x, self.axis), probabilities if self.name == "softmax" else _log_probabilities
-        evaluate(call, body, [as_rows(result, self.axis)], x.shape, x)
+        evaluate(planner, body, [as_rows(result, self.axis)], x.shape, x)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(SoftmaxGrad(self.x, self.axis, grads[0], self.name))}
@@ -104,9 +104,9 @@ class Logsumexp(_Normalising, primitives=["evaluate"]):
     def result(self) -> ShapeDtype:
         return ShapeDtype(reduced_shape(self.x.shape, (self.axis,), self.keepdims), type_name(self.x))
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         x = as_rows(self.x, self.axis)
-        evaluate(call, _log_of_total, [self.without_axis(result)], x.shape, x)
+        evaluate(planner, _log_of_total, [self.without_axis(result)], x.shape, x)
 
 
 def logsumexp(x: Array, axis: int = -1, *, keepdims: bool = False) -> Logsumexp:
@@ -129,7 +129,7 @@ class SoftmaxGrad(_AlongAxis, counts_as="softmax"):
         axes = (self.axis,) if self.operator == "logsumexp" else ()
         check_gradient(self.grad.shape, self.x.shape, axes, len(self.grad.shape) == len(self.x.shape))
 
-    def plan(self, call: Call, result: View) -> None:
+    def plan(self, planner: Planner, result: View) -> None:
         x, is_reduced = as_rows(self.x, self.axis), self.operator == "logsumexp"
         grad = PerRow(self.without_axis(self.grad)) if is_reduced else as_rows(self.grad, self.axis)
-        evaluate(call, _gradient, [as_rows(result, self.axis)], x.shape, x, grad, layer=self.operator)
+        evaluate(planner, _gradient, [as_rows(result, self.axis)], x.shape, x, grad, layer=self.operator)

@@ -13,12 +13,12 @@ from roundonce._core.formulas import Body, Value, derivative, where
 from roundonce._core.plans import Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, memory_order
-from roundonce._ops.batching import Batch, at_rank
-from roundonce._ops.call import Call
-from roundonce._ops.checks import broadcast_shape, check_float_result
-from roundonce._ops.evaluating import Shared, evaluate
-from roundonce._ops.kinds import Axes, Extents, Numbers, Operands, Text, Type
-from roundonce._ops.operation import Framework, Gradients, Operation
+from roundonce._ops.base.batching import Batch, at_rank
+from roundonce._ops.base.checks import broadcast_shape, check_float_result
+from roundonce._ops.base.evaluating import Shared, evaluate
+from roundonce._ops.base.kinds import Axes, Extents, Numbers, Operands, Text, Type
+from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.planner import Planner
 from roundonce._ops.pointwise import activations, arithmetic, elementary, losses
 
 FORMULAS = arithmetic.FORMULAS | elementary.FORMULAS | activations.FORMULAS | losses.FORMULAS
@@ -78,19 +78,21 @@ class Pointwise(Operation, counts_as="exp"):
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.shape, self.dtype)
 
-    def compute(self, call: Call, dtype: str) -> tuple[View | None, ...]:
+    def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         whole, (first, *others) = self._whole_shape(), self.operands
         # Programs count on a result that lies in memory as its operands do.
         orders = (memory_order(each.strides) for each in self.operands if each.shape == self.shape)
-        result = call.result(self.shape, BY_NAME[dtype], next(filter(None, orders), None))
+        result = planner.result(self.shape, BY_NAME[dtype], next(filter(None, orders), None))
         aligned = at_rank(self.shape, len(whole))
-        terms = result.broadcast_to(whole) if aligned == whole else call.empty(whole, FLOAT64)
+        terms = result.broadcast_to(whole) if aligned == whole else planner.empty(whole, FLOAT64)
         values = first, *(each if each.ndim else Shared(each) for each in others), *self.numbers
         how = {"name": self.formula, "wrt": self.wrt, "options": len(self.numbers)}
-        evaluate(call, _value, [terms], whole, *values, **how, is_summed=aligned != whole)
+        evaluate(planner, _value, [terms], whole, *values, **how, is_summed=aligned != whole)
         if aligned != whole:
             kept = [axis for axis, extent in enumerate(aligned) if extent != 1]
-            call.backend.reduce(Reduce(result.broadcast_to(aligned).permute(kept), terms.move_to_front(kept)))
+            planner.backend.reduce(
+                Reduce(result.broadcast_to(aligned).permute(kept), terms.move_to_front(kept))
+            )
         return (result,)
 
     def by(self, place: int, change: Array, like: Array) -> "Pointwise":

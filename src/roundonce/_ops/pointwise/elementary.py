@@ -66,8 +66,8 @@ def _erfinv_slope(x: Value) -> Value:
     return _fitted(gap, *_ERFINV_SLOPE_TIMES_GAP) / gap
 
 
-erfinv = curve(_erfinv, lambda x: _steepness(x))
-_steepness = curve(_erfinv_slope, lambda x: 2 * erfinv(x) * (_steepness(x) * _steepness(x)))
+erfinv: Body = curve(_erfinv, lambda x: _steepness(x))
+_steepness: Body = curve(_erfinv_slope, lambda x: 2 * erfinv(x) * (_steepness(x) * _steepness(x)))
 
 
 def _log_to(base: float) -> Body:

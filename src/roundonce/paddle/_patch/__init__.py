@@ -1,4 +1,4 @@
-"""Which calls `patch` takes, and what is common to their stand-ins."""
+"""Which calls `patch` takes, and what is common to their overrides."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ from roundonce.paddle._patch import (
     reductions,
     widened,
 )
-from roundonce.paddle._patch.stand_ins import StandIn, write
+from roundonce.paddle._patch.overrides import Override, write
 
-_STAND_INS: dict[str, StandIn] = {}
+_OVERRIDES: dict[str, Override] = {}
 for _family in (widened, arithmetic, formulas, reductions, indexing, products, layers, optimisers):
-    _STAND_INS |= _family.STAND_INS
+    _OVERRIDES |= _family.OVERRIDES
 
 # Paddle's newer kernels take these keywords too.
 _ALIASES = {"input": "x", "other": "y", "mat2": "y", "tensor": "y", "dim": "axis", "values": "value"}
@@ -43,8 +43,8 @@ def _is_half(dtype: Any) -> bool:
         return False
 
 
-def has_stand_in(call: Call) -> bool:
-    return call.name in _STAND_INS or call.kernel in _STAND_INS
+def has_override(call: Call) -> bool:
+    return call.name in _OVERRIDES or call.kernel in _OVERRIDES
 
 
 def _in_place(call: Call) -> Any:
@@ -53,7 +53,7 @@ def _in_place(call: Call) -> Any:
     if call.is_tracked():
         args[call.written] = x.clone()  # a gradient may need what it held
     function = getattr(paddle._C_ops, call.kernel)
-    result = _STAND_INS[call.kernel](Call(call.kernel, function, tuple(args), call.keywords))
+    result = _OVERRIDES[call.kernel](Call(call.kernel, function, tuple(args), call.keywords))
     if not isinstance(result, Tensor) or result.dtype != x.dtype:
         raise TypeError("the result cannot be written over x")
     if result.shape != x.shape:
@@ -63,14 +63,14 @@ def _in_place(call: Call) -> Any:
 
 def taken(call: Call) -> Any:
     """Return a call's result, or NotImplemented, with nothing written, if we cannot take it."""
-    if not has_stand_in(call):
+    if not has_override(call):
         return NotImplemented
     keywords = {key: value for key, value in call.keywords.items() if key != "name"}
     out = keywords.pop("out", None)
     if call.kernel not in layers.KEEP_THEIR_KEYWORDS:
         keywords = {_ALIASES.get(key, key): value for key, value in keywords.items()}
     try:
-        result = _STAND_INS.get(call.name, _in_place)(call._replace(keywords=keywords))
+        result = _OVERRIDES.get(call.name, _in_place)(call._replace(keywords=keywords))
     except TypeError:  # a kind of argument that Paddle may yet take, or else knows how to refuse
         return NotImplemented
     return result if out is None else paddle.assign(result, out)

@@ -15,12 +15,12 @@ from roundonce._arrays.paddle import from_numpy, is_traced
 from roundonce._autograd.paddle_graph import recorded
 from roundonce._core.formulas import FUNCTIONS
 from roundonce._core.shape_dtype import type_name
-from roundonce._ops.batching import at_rank
+from roundonce._ops.base.batching import at_rank
+from roundonce._ops.base.running import run
 from roundonce._ops.pointwise import pointwise
-from roundonce._ops.running import run
 from roundonce.paddle._arguments import holds_floats
 from roundonce.paddle._calls import HALVES
-from roundonce.paddle._patch.stand_ins import half_type, reshaped, with_arguments
+from roundonce.paddle._patch.overrides import half_type, reshaped, with_arguments
 
 # From the result's gradient and a type to an operand's gradient, before any sum. None passes it on as it is.
 Slope: TypeAlias = Callable[[Any, str], Any]
@@ -129,7 +129,7 @@ def _function(operator: str) -> Callable[..., Any]:
     return lambda x, name=None: getattr(ro, operator)(x)
 
 
-STAND_INS = with_arguments(
+OVERRIDES = with_arguments(
     {
         **{name: _function(name) for name in FUNCTIONS},
         "pow": _pow,

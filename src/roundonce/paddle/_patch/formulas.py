@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from roundonce._ops.pointwise import pointwise
 from roundonce.paddle._calls import Call
-from roundonce.paddle._patch.stand_ins import applied, half_type, with_arguments, with_call
+from roundonce.paddle._patch.overrides import applied, half_type, with_arguments, with_call
 from roundonce.paddle._patch.widened import widened
 
 
@@ -30,7 +30,7 @@ def _huber_loss(call: Call, x: Tensor, label: Tensor, delta: float) -> Any:
     return applied(pointwise("huber_loss", [x, label], half_type(x, label), [delta]))
 
 
-STAND_INS = {
+OVERRIDES = {
     **with_arguments(
         {
             **{

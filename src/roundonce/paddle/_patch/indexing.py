@@ -10,10 +10,10 @@ from paddle import Tensor
 import roundonce as ro
 from roundonce._arrays.paddle import is_traced
 from roundonce._core.arguments import as_axis
-from roundonce._ops.batching import at_rank
+from roundonce._ops.base.batching import at_rank
 from roundonce.paddle._arguments import as_ints, check_writable, holds_floats
 from roundonce.paddle._calls import Call, index_entries, is_basic
-from roundonce.paddle._patch.stand_ins import half_type, reshaped, with_arguments, with_call, write
+from roundonce.paddle._patch.overrides import half_type, reshaped, with_arguments, with_call, write
 from roundonce.paddle.lookups import embedding
 from roundonce.paddle.moves import index_put, index_put_, tile
 
@@ -108,7 +108,7 @@ def _expand(x: Tensor, shape: Any) -> Any:
     return ro.tile(x, [wanted if extent == 1 and wanted >= 0 else 1 for extent, wanted in pairs])
 
 
-STAND_INS = {
+OVERRIDES = {
     **dict.fromkeys(_BY_POSITION.split(), with_call(_by_position)),
     **dict.fromkeys(["gather", "index_select"], with_call(_select)),
     "getitem": with_call(_getitem),

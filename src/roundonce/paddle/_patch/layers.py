@@ -16,7 +16,7 @@ from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce.paddle._arguments import holds_floats, reduced_axes
 from roundonce.paddle._calls import Call
 from roundonce.paddle._patch.arithmetic import add, dropped, multiply
-from roundonce.paddle._patch.stand_ins import applied, half_type, reshaped, with_arguments, with_call
+from roundonce.paddle._patch.overrides import applied, half_type, reshaped, with_arguments, with_call
 from roundonce.paddle._patch.widened import widened
 
 KEEP_THEIR_KEYWORDS = ("cross_entropy", "scaled_dot_product_attention")
@@ -165,7 +165,7 @@ def _attention(
     return _swap_heads(applied(DroppingAttention(*fields, kept, boost)))
 
 
-STAND_INS = {
+OVERRIDES = {
     **with_arguments(
         {
             "softmax": _along_an_axis(ro.nn.softmax),

@@ -48,4 +48,4 @@ def _step(call: Call) -> Any:
     return mapped(lambda each: narrow.get(id(each), each), returned)
 
 
-STAND_INS = dict.fromkeys(NAMES, _step)
+OVERRIDES = dict.fromkeys(NAMES, _step)

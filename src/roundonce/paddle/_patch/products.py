@@ -9,7 +9,7 @@ import roundonce as ro
 from roundonce._ops.products import Contraction, Matmul
 from roundonce._ops.scaled import fit_float32, scaled
 from roundonce.paddle._calls import Call
-from roundonce.paddle._patch.stand_ins import applied, half_type, with_arguments, with_call
+from roundonce.paddle._patch.overrides import applied, half_type, with_arguments, with_call
 from roundonce.paddle._patch.widened import widened
 
 
@@ -69,7 +69,7 @@ def _einsum(call: Call, operands: list[Tensor], equation: str) -> Any:
     return (applied(Contraction(a, b, None, dtype, a_labels, b_labels, labels, shape, "matmul")),)
 
 
-STAND_INS = {
+OVERRIDES = {
     **with_arguments(
         {
             "matmul": _matmul,

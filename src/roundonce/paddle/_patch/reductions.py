@@ -10,7 +10,7 @@ from roundonce._core.arguments import as_axes
 from roundonce._ops.moments import Spread
 from roundonce.paddle._arguments import as_ints, reduced_axes
 from roundonce.paddle._calls import Call
-from roundonce.paddle._patch.stand_ins import applied, half_type, reshaped, with_arguments, with_call
+from roundonce.paddle._patch.overrides import applied, half_type, reshaped, with_arguments, with_call
 from roundonce.paddle._patch.widened import widened
 from roundonce.paddle.moves import cast
 from roundonce.paddle.reductions import mean, sum
@@ -60,7 +60,7 @@ def _spread(
     return applied(Spread(x, axes, bool(keepdim), ddof, half_type(x), call.name))
 
 
-STAND_INS = {
+OVERRIDES = {
     **with_arguments(
         {
             "cast": cast,

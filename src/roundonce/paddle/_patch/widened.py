@@ -7,7 +7,7 @@ from paddle import Tensor
 
 import roundonce as ro
 from roundonce.paddle._calls import HALVES, Call, has_kernel, lacks_gradient, mapped
-from roundonce.paddle._patch.stand_ins import half_type
+from roundonce.paddle._patch.overrides import half_type
 
 _NAMES = """
 concat where masked_fill tril triu diag diag_embed unstack meshgrid pad pad3d crop scatter scatter_nd_add
@@ -44,4 +44,4 @@ def _if_lacking(call: Call) -> Any:
     return widened(call)
 
 
-STAND_INS = dict.fromkeys(_NAMES.split(), _if_lacking)
+OVERRIDES = dict.fromkeys(_NAMES.split(), _if_lacking)

@@ -38,7 +38,7 @@ _ACCUMULATION = Unchecked(
 class _Watch:
     def __init__(self, call: Call, reports: Sequence[Report]) -> None:
         self._reports, self.where = reports, origin()
-        self._kernel, self._is_mended = call.kernel, _patch.has_stand_in(call)
+        self._kernel, self._is_mended = call.kernel, _patch.has_override(call)
         self.like = next((each for each in call.tensors() if each.dtype in HALVES), call.tensors()[0])
         self._type = type_name(self.like)
 

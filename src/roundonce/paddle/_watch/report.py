@@ -7,9 +7,10 @@ from typing import Any
 
 import paddle
 
-from roundonce._core import report
 from roundonce._core.places import users_place
-from roundonce._core.report import Unchecked, unchecked_lines
+from roundonce._core.report import Unchecked
+from roundonce._modes import report
+from roundonce._modes.report import unchecked_lines
 
 
 def _running_layer() -> str:

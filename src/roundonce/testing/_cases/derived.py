@@ -9,9 +9,9 @@ from roundonce._autograd import DEFINITIONS
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import ShapeDtype, is_float, type_name
 from roundonce._dispatch.settings import Settings, applying
-from roundonce._ops.operands import resolve
-from roundonce._ops.operation import Operation
-from roundonce._ops.running import plan_and_run
+from roundonce._ops.base.operands import resolve
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import plan_and_run
 from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._data import FLOATS, Array
 from roundonce.testing._generator import Case, CaseGenerator

@@ -10,7 +10,7 @@ from roundonce._autograd import public
 from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import DType
 from roundonce._dispatch.names import OPERATORS
-from roundonce._ops.operation import OPERATIONS, Operation
+from roundonce._ops.base.operation import OPERATIONS, Operation
 from roundonce.testing._cases.columns import Column, terms, values_to_move
 from roundonce.testing._data import TYPES, Array, make_data
 from roundonce.testing._generator import Case, CaseGenerator

@@ -8,14 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from roundonce._arrays import torch_private
+from roundonce._core.shape_dtype import type_name
 from roundonce._core.shared import Shared
+from roundonce._modes.patch import Coverage
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import PATCH, standing_in, standing_in_everywhere
+from roundonce.torch._dispatcher import PATCH, overriding, overriding_everywhere
 from roundonce.torch._fused_layers import fast_path_off
 from roundonce.torch._patch import addends, layers, whole_calls
-from roundonce.torch._patch.coverage import Coverage
+from roundonce.torch._patch.answering import answer, takes
 from roundonce.torch._pausing import resumed
-from roundonce.torch._restated import PRODUCTS, SPELLINGS, SUMS, answer, norms, restate, sparse
+from roundonce.torch._table import PRODUCTS, SPARSE, SPELLINGS, SUMS, norm_gradient, sparse, summing_of
 
 _Proceed = Callable[..., Any]
 
@@ -25,15 +27,15 @@ def _coverage() -> Coverage:
 
 
 def _kernel(name: str, is_always_whole: bool, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
-    call = restate(name, args, keywords) if is_always_whole or whole_calls.is_whole(args[0]) else None
-    if call is None or not _coverage().takes(name, call):
+    summing = summing_of(name, args) if is_always_whole or whole_calls.is_whole(args[0]) else None
+    if summing is None or not takes(_coverage(), summing, args, keywords):
         return proceed(*args, **keywords)
-    return answer(name, call, proceed, args, keywords)
+    return answer(name, summing, proceed, args, keywords)
 
 
 def _repeat(proceed: _Proceed, x: Tensor, repeats: list[int]) -> Any:
     # PyTorch's backward sums, and so rounds, once per new axis. With none new, it takes a single sum.
-    if x.dtype in _coverage().types and x.requires_grad:
+    if x.requires_grad and _coverage().takes([type_name(x)]):
         for _ in range(len(repeats) - x.ndim):
             x = x.unsqueeze(0)
     return proceed(x, repeats)
@@ -49,7 +51,7 @@ def _bilinear(*args: Any) -> Any:
 
 @_operators.Remembered
 def _guard(name: str) -> _Proceed | None:
-    is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, sparse.MIXED))
+    is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, SPARSE))
     return whole_calls.left_alone if not is_ours and whole_calls.may_sum_within(name) else None
 
 
@@ -58,8 +60,8 @@ def _taking(names: Iterable[str]) -> Iterator[None]:
     composite = {name: _operators.is_composite(name) for name in names if _operators.operator(name)}
     notes = {name: whole_calls.at_autograd for name in composite if not composite[name]}
     with (
-        standing_in(PATCH, {name: partial(_kernel, name, composite[name]) for name in composite}),
-        standing_in(PATCH, notes, at_autograd=True),
+        overriding(PATCH, {name: partial(_kernel, name, composite[name]) for name in composite}),
+        overriding(PATCH, notes, at_autograd=True),
     ):
         yield
 
@@ -69,15 +71,15 @@ def _taking_sums() -> Iterator[None]:
     at_autograd: dict[str, _Proceed] = {
         **dict.fromkeys(SPELLINGS, whole_calls.at_autograd),
         "aten::repeat": _repeat,
-        **norms.AT_AUTOGRAD,
+        **norm_gradient.AT_AUTOGRAD,
     }
     with (
         _taking(SUMS),
-        standing_in_everywhere(PATCH, _guard.__getitem__),
-        standing_in(PATCH, dict.fromkeys(SPELLINGS, whole_calls.left_alone), keys=sparse.KEYS),
-        standing_in(PATCH, {"aten::cross_entropy_loss": _cross_entropy, "aten::bilinear": _bilinear}),
-        standing_in(PATCH, at_autograd, at_autograd=True),
-        standing_in(PATCH, {name: partial(_kernel, name, True) for name in sparse.MIXED}, keys=sparse.KEYS),
+        overriding_everywhere(PATCH, _guard.__getitem__),
+        overriding(PATCH, dict.fromkeys(SPELLINGS, whole_calls.left_alone), keys=sparse.KEYS),
+        overriding(PATCH, {"aten::cross_entropy_loss": _cross_entropy, "aten::bilinear": _bilinear}),
+        overriding(PATCH, at_autograd, at_autograd=True),
+        overriding(PATCH, {name: partial(_kernel, name, True) for name in SPARSE}, keys=sparse.KEYS),
     ):
         yield
 
@@ -86,9 +88,9 @@ def _taking_sums() -> Iterator[None]:
 def _taking_products() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_taking(PRODUCTS))
-        stack.enter_context(standing_in(PATCH, {"aten::scaled_dot_product_attention": layers.attention}))
-        stack.enter_context(standing_in(PATCH, {"aten::linear": addends.linear}))
-        stack.enter_context(standing_in(PATCH, addends.UNDER_TRANSFORMS, keys=[_operators.BEFORE_TRANSFORMS]))
+        stack.enter_context(overriding(PATCH, {"aten::scaled_dot_product_attention": layers.attention}))
+        stack.enter_context(overriding(PATCH, {"aten::linear": addends.linear}))
+        stack.enter_context(overriding(PATCH, addends.UNDER_TRANSFORMS, keys=[_operators.BEFORE_TRANSFORMS]))
         stack.enter_context(fast_path_off.held_by(stack))
         yield
 

@@ -12,12 +12,12 @@ import roundonce as ro
 from roundonce._arrays import torch_private
 from roundonce._core import lazy
 from roundonce._core.shape_dtype import type_name
+from roundonce._modes.lowering import DECLINED
+from roundonce._modes.patch import Coverage
 from roundonce._ops.products import Matmul
 from roundonce._ops.scaled import fit_float32, scaled
 from roundonce.torch._dispatcher import has_memory
-from roundonce.torch._patch.coverage import Coverage
-from roundonce.torch._restated import REFUSALS
-from roundonce.torch._restated.call import NARROW
+from roundonce.torch._table.operands import NARROW
 from roundonce.torch._whole import is_overseen, may_take
 
 Proceed = Callable[..., Any]
@@ -50,7 +50,7 @@ def bilinear(
     arrays, dtype = (x, y, weight, bias), x.dtype
     if (
         bias is None
-        or dtype not in coverage.types
+        or not coverage.takes([type_name(x)])
         or not (_are_alike(x, y, weight, bias) and may_take(*arrays))
     ):
         return proceed(*arrays)
@@ -60,7 +60,7 @@ def bilinear(
 def _transformed(add: Tensor, a: Tensor, b: Tensor, alpha: Any = 1, beta: Any = 1) -> Tensor | None:
     is_plain = not (torch_private.is_within_transform() or torch_private.is_functionalizing())
     if is_plain and _are_alike(a, b, add) and fit_float32(alpha, beta) and not is_overseen():
-        with contextlib.suppress(*REFUSALS):
+        with contextlib.suppress(*DECLINED):
             product = scaled(Matmul(a, b, add, type_name(a)), alpha, beta)
             result: Tensor = lazy.module("roundonce._autograd.torch").call(product, None)
             return result

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundonce._core.shape_dtype import type_name
+from roundonce._modes.lowering import DECLINED
+from roundonce._modes.patch import Coverage
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.losses import CrossEntropy
-from roundonce.torch._patch.coverage import Coverage
-from roundonce.torch._restated import REFUSALS
-from roundonce.torch._restated.call import NARROW
-from roundonce.torch._restated.losses import REDUCTIONS
+from roundonce.torch._table.layers import check_attention
+from roundonce.torch._table.losses import labelled
 from roundonce.torch._whole import laid_out_as_query, may_take, whole
 
 Proceed = Callable[..., Any]
@@ -40,25 +41,16 @@ def cross_entropy(
 ) -> Any:
     """PyTorch's parts round a sum before they divide it, which in float16 overflows."""
     options = reduction, ignored, smoothing
-    if x.dtype not in coverage.types or reduction not in (1, 2):
+    if not coverage.takes([type_name(x)]) or reduction not in (1, 2):
         return proceed(x, target, weight, *options)
-    has_formula = target.dtype == torch.int64 and weight is None and 0 <= smoothing <= 1 and x.ndim > 0
-    if has_formula and _may_take(x, target):
-        classes = min(1, x.ndim - 1)
 
-        def again(loss: CrossEntropy) -> Any:
-            parts = _aten.cross_entropy_loss.default.decompose
-            return parts(loss.logits.movedim(-1, classes).float(), target, None, *options).to(x.dtype)
+    def again(loss: CrossEntropy) -> Any:
+        parts = _aten.cross_entropy_loss.default.decompose
+        return parts(loss.logits.movedim(-1, min(1, x.ndim - 1)).float(), target, None, *options).to(x.dtype)
 
-        try:
-            return whole(
-                CrossEntropy(
-                    _to_keep(x, x).movedim(classes, -1), target, ignored, smoothing, REDUCTIONS[reduction]
-                ),
-                again,
-            )
-        except REFUSALS:
-            pass
+    if target.dtype == torch.int64 and weight is None and _may_take(x, target):
+        with contextlib.suppress(*DECLINED):
+            return whole(labelled(_to_keep(x, x), target, *options), again)
     floats = [each for each in (target, weight) if each is not None and each.is_floating_point()]
     if x.dtype != torch.float16 or any(each.dtype != x.dtype for each in floats):
         return proceed(x, target, weight, *options)
@@ -83,14 +75,8 @@ def attention(
 ) -> Any:
     """With dropout, a CPU spells it out in products, which are taken in their turn."""
     arrays = query, key, value
-    heads = {each.shape[-3] for each in arrays if each.ndim > 2} - {1}
-    fits = (
-        query.dtype in NARROW
-        and not dropout
-        and {(each.dtype, each.ndim) for each in arrays} == {(query.dtype, query.ndim)}
-        and (mask is None or (not causal and mask.dtype in (torch.bool, torch.float32, query.dtype)))
-        and (enable_gqa or len(heads) < 2)
-    )
+    is_masked_well = mask is None or (not causal and mask.dtype in (torch.bool, torch.float32, query.dtype))
+    fits = not dropout and is_masked_well and query.ndim == key.ndim == value.ndim
 
     def again(call: Attention) -> Any:
         parts = _aten.scaled_dot_product_attention.default.decompose
@@ -100,6 +86,7 @@ def attention(
 
     if fits and _may_take(*arrays, mask):
         kept = _to_keep(mask, *arrays) if mask is not None and mask.dtype == torch.bool else mask
-        with contextlib.suppress(*REFUSALS):
+        with contextlib.suppress(*DECLINED):
+            check_attention(*arrays, enable_gqa)
             return laid_out_as_query(whole(Attention(*arrays, kept, causal, scale), again), query)
     return proceed(*arrays, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)

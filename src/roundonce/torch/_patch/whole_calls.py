@@ -16,7 +16,7 @@ from torch import Tensor
 
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import PATCH, seeing_within
-from roundonce.torch._moves import is_move
+from roundonce.torch._table import rounds_nothing
 
 # These have no sum of floats that we would take, and would only be slowed.
 _PASSED_OVER = (
@@ -44,7 +44,7 @@ def at_autograd(proceed: Callable[..., Any], x: Any, *args: Any, **keywords: Any
 
 
 def may_sum_within(name: str) -> bool:
-    if name.startswith(_PASSED_OVER) or is_move(name):
+    if name.startswith(_PASSED_OVER) or rounds_nothing(name):
         return False
     tags = _operators.operator(name).tags
     if torch.Tag.generated in tags:  # it only calls another overload

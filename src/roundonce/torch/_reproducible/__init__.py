@@ -7,11 +7,13 @@ import torch
 
 from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
-from roundonce.torch._dispatcher import REPRODUCIBLE, standing_in, standing_in_everywhere
+from roundonce._modes.reproducible import Strictness, blocks
+from roundonce.torch._dispatcher import REPRODUCIBLE, overriding, overriding_everywhere
 from roundonce.torch._fused_layers import fast_path_off
 from roundonce.torch._operators import BEFORE_TRANSFORMS
 from roundonce.torch._pausing import resumed
-from roundonce.torch._reproducible import catalogue, refusing
+from roundonce.torch._refusing import letting_calls_finish
+from roundonce.torch._reproducible import catalogue
 from roundonce.torch._reproducible.buffers import checking_buffers, keeping_origin
 from roundonce.torch._reproducible.choices import one_choice_everywhere
 from roundonce.torch._reproducible.scripts import scripts_as_written
@@ -31,17 +33,17 @@ def _in_force() -> Iterator[None]:
         one_choice_everywhere(),
         checking_buffers(),
         covering_workers(reproducible),
-        standing_in(REPRODUCIBLE, before_transforms(composites | others), keys=[BEFORE_TRANSFORMS]),
-        standing_in(REPRODUCIBLE, composites),
-        standing_in(REPRODUCIBLE, others, at_autograd=True),
-        refusing.letting_calls_finish(),
-        standing_in_everywhere(REPRODUCIBLE, lambda name: keeping_origin(name, catalogue.for_kernel(name))),
-        standing_in(REPRODUCIBLE, catalogue.for_factories()),
+        overriding(REPRODUCIBLE, before_transforms(composites | others), keys=[BEFORE_TRANSFORMS]),
+        overriding(REPRODUCIBLE, composites),
+        overriding(REPRODUCIBLE, others, at_autograd=True),
+        letting_calls_finish(),
+        overriding_everywhere(REPRODUCIBLE, lambda name: keeping_origin(name, catalogue.for_kernel(name))),
+        overriding(REPRODUCIBLE, catalogue.for_factories()),
     ):
         yield
 
 
-_stand_ins = Shared(_in_force)
+_overrides = Shared(_in_force)
 
 
 @contextlib.contextmanager
@@ -57,9 +59,7 @@ def reproducible(*, strict: bool = True) -> Iterator[None]:
     ...     layer(batch)[0].item(), layer(batch[0]).item()
     (-0.46676450967788696, -0.46676450967788696)
     """
-    if not isinstance(strict, bool):
-        raise TypeError(f"strict must be True or False, not {type(strict).__name__}")
+    block = Strictness(strict)
     torch_private.require(*torch_private.FOR_PATCH)
-    block = refusing.Block(strict)
-    with resumed(), refusing.blocks.held_by(block), _stand_ins.held_by(block):
+    with resumed(), blocks.held_by(block), _overrides.held_by(block):
         yield

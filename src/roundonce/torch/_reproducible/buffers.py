@@ -18,9 +18,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from roundonce._arrays import torch_private
 from roundonce._arrays.torch_private import non_persistent_names
-from roundonce.torch._dispatcher import StandIn, has_memory, unseen
+from roundonce._modes.reproducible import blocks
+from roundonce.torch._dispatcher import Override, has_memory, unseen
 from roundonce.torch._pausing import replaced
-from roundonce.torch._reproducible.refusing import blocks, refuse
+from roundonce.torch._refusing import refuse
 
 _TRUSTED = "_roundonce_trusted_buffers"
 _SOURCES = {"aten::clone": 0, "aten::_to_copy": 0, "aten::copy_": 1}  # the place of what each one copies
@@ -93,13 +94,13 @@ def _refuse(module: nn.Module, name: str) -> None:
     refuse(f"{type(module).__name__}.{name}", [], _REASON)
 
 
-def keeping_origin(name: str, stand_in: StandIn | None) -> StandIn | None:
+def keeping_origin(name: str, override: Override | None) -> Override | None:
     """Have an operator that copies pass a buffer's origin on."""
     if name not in _SOURCES:
-        return stand_in
+        return override
 
     def copying(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-        result = stand_in(proceed, *args, **keywords) if stand_in else proceed(*args, **keywords)
+        result = override(proceed, *args, **keywords) if override else proceed(*args, **keywords)
         if _from_outside and _storage(args[_SOURCES[name]]) in _from_outside:
             _from_outside.update(each for each in [_storage(result)] if each is not None)
         return result

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from roundonce.torch._dispatcher import unseen
 from roundonce.torch._pausing import replaced
-from roundonce.torch._reproducible import casts
+from roundonce.torch._table import casts
 
 _OPEN = (torch.float16, torch.float8_e4m3fn)
 _DATA = ("data", "obj")  # its keywords

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from roundonce._dispatch.catalogue import default_for
-from roundonce.torch._dispatcher import StandIn
-from roundonce.torch._reproducible.names import is_among
-from roundonce.torch._reproducible.refusing import refuse
+from roundonce.torch._dispatcher import Override
+from roundonce.torch._refusing import refuse
+from roundonce.torch._table import spellings
 
 _SMALLEST_NORMAL = sys.float_info.min
 _GRAIN = 32768  # elements, which PyTorch gives to one thread
@@ -48,8 +48,8 @@ def _complaint(tensors: list[Tensor], grain: int) -> str | None:
     return None
 
 
-def on_known_machines(name: str, stand_in: StandIn) -> StandIn:
-    is_copy, grain = name == "aten::copy_", _GRAIN // 16 if is_among(_FINE_GRAINED, name) else _GRAIN
+def on_known_machines(name: str, override: Override) -> Override:
+    is_copy, grain = name == "aten::copy_", _GRAIN // 16 if spellings(name)[2] in _FINE_GRAINED else _GRAIN
 
     def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         tensors = []
@@ -62,6 +62,6 @@ def on_known_machines(name: str, stand_in: StandIn) -> StandIn:
         is_move = is_copy and len(tensors) == 2 and tensors[0].dtype is tensors[1].dtype
         if not is_move and (complaint := _complaint(tensors, grain)):
             refuse(name, tensors, complaint)
-        return stand_in(proceed, *args, **keywords)
+        return override(proceed, *args, **keywords)
 
     return checking

@@ -10,8 +10,8 @@ from torch import Tensor
 from roundonce._core.dtypes import UINT8
 from roundonce._core.views import View
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import StandIn
-from roundonce.torch._reproducible.refusing import refuse
+from roundonce.torch._dispatcher import Override
+from roundonce.torch._refusing import refuse
 
 _STRIDED = torch.strided
 _Span = tuple[int, int]
@@ -56,11 +56,11 @@ def _apart(out: Tensor, span: _Span, is_elementwise: bool, source: Any) -> Any:
     return source if is_elementwise and _is_same(source, out) else source.clone()
 
 
-def reading_first(name: str, stand_in: StandIn, writes_one_value: bool) -> StandIn:
+def reading_first(name: str, override: Override, writes_one_value: bool) -> Override:
     """Copy each source that the call could overwrite."""
     written = _operators.written(name)
     if not written:
-        return stand_in
+        return override
     places, keys = zip(*written, strict=True)
     is_elementwise = torch.Tag.pointwise in _operators.operator(name).tags or name == "aten::copy_"
 
@@ -76,6 +76,6 @@ def reading_first(name: str, stand_in: StandIn, writes_one_value: bool) -> Stand
             apart = functools.partial(_apart, out, span, is_elementwise)
             args = tuple([each if at in places else apart(each) for at, each in enumerate(args)])
             keywords = {at: each if at in keys else apart(each) for at, each in keywords.items()}
-        return stand_in(proceed, *args, **keywords)
+        return override(proceed, *args, **keywords)
 
     return reading

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import call_kernel, dispatch_key, is_mapped, operator_names
+from roundonce._modes.lowering import Lowering, UncoveredError
 from roundonce._ops.products import Matmul
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import REPRODUCIBLE, StandIn, seen_by
-from roundonce.torch._reproducible.operands import FLOATS, one_type
-from roundonce.torch._reproducible.refusing import UncoveredError
-from roundonce.torch._reproducible.routing import Function, routed
+from roundonce.torch._dispatcher import REPRODUCIBLE, Override, seen_by
+from roundonce.torch._reproducible.catalogue import lowered
+from roundonce.torch._table.operands import FLOATS, float_name
 from roundonce.torch._whole import applied
 
 # Composite operators that call one of ours. We spell them out, so that their parts come before a transform.
@@ -31,13 +31,13 @@ _SPLIT_BY_VMAP = """
 _RANKS = {"aten::addmm": (2, 2), "aten::addmv": (2, 1), "aten::baddbmm": (3, 3)}  # of their factors
 
 
-def _spelled_out(name: str) -> StandIn:
+def _spelled_out(name: str) -> Override:
     parts = functools.partial(call_kernel, _operators.operator(name), dispatch_key(_operators.COMPOSITE))
 
-    def stand_in(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         return seen_by(REPRODUCIBLE, parts, *args, **keywords)
 
-    return stand_in
+    return override
 
 
 class _EachAlone(torch.autograd.Function):
@@ -48,7 +48,7 @@ class _EachAlone(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], call: Function, *args: Any) -> Any:
+    def vmap(info: Any, in_dims: tuple[Any, ...], call: Lowering, *args: Any) -> Any:
         columns = [
             each.unbind(axis) if isinstance(axis, int) else [each] * info.batch_size
             for each, axis in zip(args, in_dims[1:], strict=True)
@@ -67,7 +67,7 @@ def _under_vmap(name: str, /, *args: Any, **keywords: Any) -> Any:
         return None
     if name in _RANKS and not keywords:
         add, a, b = args
-        one_type(a, b, add)
+        float_name(a.dtype, b, add)
         if (a.ndim, b.ndim) == _RANKS[name] and a.shape[:-2] == b.shape[:-2]:
             return applied(Matmul(a, b, add, FLOATS[a.dtype]))
     call = functools.partial(_operators.operator(name), **keywords)
@@ -75,7 +75,7 @@ def _under_vmap(name: str, /, *args: Any, **keywords: Any) -> Any:
 
 
 @functools.cache
-def _own() -> dict[str, StandIn]:
+def _own() -> dict[str, Override]:
     labels = set(_LEADING_TO_OURS.split())
     leading = [
         name
@@ -84,9 +84,9 @@ def _own() -> dict[str, StandIn]:
     ]
     split = [f"aten::{each}" for each in _SPLIT_BY_VMAP.split()]
     return {name: _spelled_out(name) for name in leading} | {
-        name: routed(name, functools.partial(_under_vmap, name)) for name in split
+        name: lowered(name, functools.partial(_under_vmap, name)) for name in split
     }
 
 
-def before_transforms(before_autograd: Mapping[str, StandIn]) -> dict[str, StandIn]:
+def before_transforms(before_autograd: Mapping[str, Override]) -> dict[str, Override]:
     return {**_own(), **before_autograd}

@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 from roundonce._arrays import torch_private
 from roundonce._arrays.torch_private import LOADER_WITH_WORKERS, USING_WORKERS
+from roundonce._modes.reproducible import blocks
 from roundonce.torch._pausing import replaced
-from roundonce.torch._reproducible.refusing import blocks, refuse
+from roundonce.torch._refusing import refuse
 
 _Opener: TypeAlias = Callable[..., contextlib.AbstractContextManager[None]]
 

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
+from roundonce._modes.patch import Coverage
 from roundonce.torch import _operators, _origins
-from roundonce.torch._dispatcher import WATCH, StandIn, standing_in, standing_in_everywhere
-from roundonce.torch._moves import is_move
-from roundonce.torch._patch.coverage import Coverage
-from roundonce.torch._restated import SPELLINGS, SUMS, norms
+from roundonce.torch._dispatcher import WATCH, Override, overriding, overriding_everywhere
+from roundonce.torch._table import SPELLINGS, SUMS, norm_gradient, rounds_nothing
 from roundonce.torch._watch import accumulation, measuring
 from roundonce.torch.report import Report
 
@@ -28,9 +27,9 @@ def _kernel(name: str, proceed: Callable[..., Any], /, *args: Any, **keywords: A
     return measuring.measured(_watches.holders, name, run, args, keywords)
 
 
-def _choose(name: str) -> StandIn | None:
+def _choose(name: str) -> Override | None:
     is_passed_over = (
-        name in _MADE_OF_OTHERS or is_move(name) or name.startswith(("roundonce::", "profiler::"))
+        name in _MADE_OF_OTHERS or rounds_nothing(name) or name.startswith(("roundonce::", "profiler::"))
     )
     return None if is_passed_over else partial(_kernel, name)
 
@@ -46,9 +45,9 @@ def _watching() -> Iterator[None]:
     composites = [name for name in SUMS if _operators.operator(name) and _operators.is_composite(name)]
     with (
         _origins.recording(),
-        standing_in_everywhere(WATCH, _choose),
-        standing_in(WATCH, {name: partial(_kernel, name) for name in composites}),
-        standing_in(WATCH, norms.AT_AUTOGRAD, at_autograd=True),
+        overriding_everywhere(WATCH, _choose),
+        overriding(WATCH, {name: partial(_kernel, name) for name in composites}),
+        overriding(WATCH, norm_gradient.AT_AUTOGRAD, at_autograd=True),
         torch_private.on_compiled_calls(_note_compiled),
     ):
         try:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from roundonce._arrays.torch_private import current_node, version
 from roundonce.torch._dispatcher import has_memory
-from roundonce.torch._restated.call import HALVES
+from roundonce.torch._table.operands import HALVES
 
 _IN_PLACE, _FRESH = "aten::add_.Tensor", "aten::add.Tensor"
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import current_node, tree_leaves
+from roundonce._modes.lowering import DECLINED
 from roundonce.errors import UnsupportedError
 from roundonce.torch import _operators, _origins
-from roundonce.torch._restated import REFUSALS, restate
-from roundonce.torch._restated.call import NARROW, Restated
+from roundonce.torch._patch.answering import takes
+from roundonce.torch._table import summing_of
+from roundonce.torch._table.entries import Summing
+from roundonce.torch._table.operands import NARROW
 from roundonce.torch._watch import accumulation, float64
 from roundonce.torch._watch.errors import relative_error
 from roundonce.torch.report import ACCUMULATION, USES, Float64Row, Report, Row, Unchecked
@@ -59,29 +62,34 @@ def _named(operator: str, results: list[Any], parts: Sequence[str] = (), is_list
     return [f"{operator} ({part})" if part else operator for part in parts] or [operator] * len(results)
 
 
-def _against_ours(call: Restated, run: Callable[[], Any]) -> tuple[Any, list[Row]] | None:
+def _against_ours(
+    summing: Summing, run: Callable[[], Any], args: Any, keywords: Any
+) -> tuple[Any, list[Row]] | None:
     try:  # before an input is overwritten
-        exact, rounded = (tree_leaves(call.compute(each)) for each in (torch.float64, call.dtype))
+        if (rounded := summing.results(args, keywords)) is None:
+            return None
+        exact = summing.results(args, keywords, to=torch.float64)
     except UnsupportedError:
         raise
-    except (*REFUSALS, RuntimeError):
+    except (*DECLINED, RuntimeError):
         return None
-    results = tree_leaves(returned := run())
-    kind = Row if call.against == "exact" else Float64Row
-    return returned, [
-        *_rows(kind, _named(call.operator, results, call.parts), call.terms, results, exact, rounded)
-    ]
+    results, terms = tree_leaves(returned := run()), summing.terms_in(args)
+    kind, names = (
+        Row if summing.against == "exact" else Float64Row,
+        _named(summing.operator, results, summing.parts),
+    )
+    return returned, [*_rows(kind, names, terms, results, tree_leaves(exact), tree_leaves(rounded))]
 
 
 def _against_float64(
     reports: Sequence[Report],
     name: str,
-    call: Restated | None,
+    summing: Summing | None,
     run: Callable[[], Any],
     args: Any,
     keywords: Any,
 ) -> tuple[Any, list[Row]]:
-    operator, reference = call.operator if call else _operators.label(name), None
+    operator, reference = summing.operator if summing else _operators.label(name), None
     if not (reason := float64.obstacle(name, args, keywords)):
         reason = "It has no float64 form"
         with contextlib.suppress(RuntimeError):
@@ -99,9 +107,11 @@ def _against_float64(
     elif reference:
         # A kernel may refuse float64 with any error, and a nested tensor has no shape.
         with contextlib.suppress(Exception):
-            names = _named(operator, results, call.parts if call else (), isinstance(args[0], list))
+            names = _named(operator, results, summing.parts if summing else (), isinstance(args[0], list))
             return returned, [
-                *_rows(Float64Row, names, call.terms if call else floats[0], results, reference())
+                *_rows(
+                    Float64Row, names, summing.terms_in(args) if summing else floats[0], results, reference()
+                )
             ]
     skip(reports, operator, reason)
     return returned, []
@@ -117,14 +127,18 @@ def _accumulated(name: str, run: Callable[[], Any], *terms: Tensor) -> tuple[Any
 
 
 def measured(reports: Sequence[Report], name: str, run: Callable[[], Any], args: Any, keywords: Any) -> Any:
-    call = restate(name, args, keywords)
+    summing = summing_of(name, args)
     is_attention = name.startswith(_ATTENTION) and args[0].dtype in NARROW
     mending = [
         report
         for report in reports
-        if (report._coverage.takes(name, call) if call else is_attention and report._coverage.matmul)
+        if (
+            takes(report._coverage, summing, args, keywords)
+            if summing
+            else is_attention and report._coverage.matmul
+        )
     ]
-    outcome = _against_ours(call, run) if call and mending else None
+    outcome = _against_ours(summing, run, args, keywords) if summing and mending else None
     if outcome is None:
         mending = mending if is_attention else []
         if accumulation.is_addition(name, args, keywords):
@@ -132,7 +146,7 @@ def measured(reports: Sequence[Report], name: str, run: Callable[[], Any], args:
         elif _operators.is_composite(name):  # its parts are measured
             outcome = run(), []
         else:
-            outcome = _against_float64(reports, name, call, run, args, keywords)
+            outcome = _against_float64(reports, name, summing, run, args, keywords)
     returned, rows = outcome
     for report in reports:
         for row in rows:

@@ -1,0 +1,1 @@
+"""What `patch`, `watch` and `reproducible` decide about a call, in whichever framework."""

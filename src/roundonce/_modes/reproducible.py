@@ -1,0 +1,38 @@
+"""The open `reproducible` blocks, and what they do with a call that is not covered."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable
+
+from roundonce._core.places import users_place
+from roundonce._core.shared import Shared
+from roundonce.errors import UnsupportedError
+
+
+class Strictness:
+    def __init__(self, strict: bool) -> None:
+        if not isinstance(strict, bool):
+            raise TypeError(f"strict must be True or False, not {type(strict).__name__}")
+        self.is_strict = strict
+        self.warned: set[str] = set()
+
+
+blocks = Shared(
+    contextlib.nullcontext
+)  # each holds it by its strictness, and the last that was opened decides
+
+
+def refuse(name: str, types: Iterable[str], within: str, reason: str) -> None:
+    """Raise, or warn once if the block allows it. `within` names the gradient that is being taken, if any."""
+    # Another thread may have closed the last block while this call was on its way.
+    if not (holders := blocks.holders) or (not holders[-1].is_strict and name in holders[-1].warned):
+        return
+    listed, (file, line) = ", ".join(dict.fromkeys(types)), users_place()
+    message = (
+        f"{name}{listed and f' of {listed}'}, {within and f'in {within} '}at {file}:{line}, "
+        f"is not known to give the same bits everywhere{reason and f' ({reason})'}"
+    )
+    if holders[-1].is_strict:
+        raise UnsupportedError(f"{message}. With reproducible(strict=False) it would warn, and run")
+    holders[-1].warned.add(name)
+    warnings.warn_explicit(message, UserWarning, file, line)

@@ -1,0 +1,158 @@
+"""The overrides that have calls checked.
+
+A chip has one kernel for an operator's gradient, where PyTorch may call several, or none. So a backward pass
+is counted by the nodes of its graph, and not by their kernels.
+"""
+
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundonce._arrays.torch_private import current_backward_pass, current_node, next_node_number, tree_leaves
+from roundonce._core.places import Place, users_place
+from roundonce._dispatch import call_counts, chip
+from roundonce._dispatch.settings import applying, current_settings
+from roundonce._ops.base.operation import OPERATIONS
+from roundonce.torch import _origins
+from roundonce.torch._chip import names
+from roundonce.torch._table import entry_of
+from roundonce.torch._table.entries import Stock
+
+_Proceed = Callable[..., Any]
+
+_HAS_HOOK, _LAST_PASS = "roundonce.has_hook", "roundonce.last_pass"  # keys of a node's metadata
+_ADDITIONS = ("aten::add.Tensor", "aten::add_.Tensor")
+_OUR_NODE = re.compile(r"GeneratedBackwardFor_roundonce_(\w+)_default")
+_ENGINE = "torch.autograd.graph"
+# The modules that lie between a caller and an override.
+_BETWEEN = (
+    *("roundonce.torch._", "roundonce._dispatch.autograd_threads", "roundonce._arrays.torch_private"),
+    *("torch._dynamo.eval_frame", "torch._ops"),
+)
+
+
+def _caller() -> str:
+    """Return the module that made this call. Autograd's own threads have no Python above them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).startswith(_BETWEEN):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else _ENGINE
+
+
+def _running_node() -> Any:
+    """Return the node whose formula made this call. Hooks and checkpointing make forward calls meanwhile."""
+    node = current_node()
+    return node if node is not None and _caller() == _ENGINE else None
+
+
+def _place(node: Any) -> Place:
+    return users_place() if node is None else _origins.place_of(node)
+
+
+def _tensors(*values: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
+
+
+def _are_real(tensors: list[Tensor]) -> bool:
+    """A subclass that wraps tensors calls again with those, unless it only traces."""
+    plain = Tensor.__torch_dispatch__
+    return bool(tensors) and all(type(t).__torch_dispatch__ is plain and not t.is_meta for t in tensors)
+
+
+def _type_name(tensors: list[Tensor]) -> str:
+    """The data's type, and not that of a mask or of indices that come first."""
+    data = next((each for each in tensors if each.is_floating_point() or each.is_complex()), tensors[0])
+    return str(data.dtype).removeprefix("torch.")
+
+
+def _named(name: str, args: Any, tensors: list[Tensor]) -> tuple[str, str | None]:
+    """Return PyTorch's name for a call, and ours. A profile speaks of dense tensors only."""
+    if any(each.layout != torch.strided for each in tensors):
+        return f"{names.call(name)} (sparse)", None
+    operator = entry_of(name).operator
+    return names.call(name), "conv_transpose" if operator == "conv" and args[6] else operator
+
+
+def _unchecked(proceed: _Proceed, args: Any, keywords: dict[str, Any]) -> Any:
+    with applying(chip.unchecked(current_settings())):
+        return proceed(*args, **keywords)
+
+
+def _cast_source(name: str, args: Any, keywords: dict[str, Any]) -> Tensor | None:
+    if name not in names.COPIES:
+        return None
+    source, dtype = (args[1], args[0].dtype) if len(args) > 1 else (args[0], keywords.get("dtype"))
+    return source if isinstance(source, Tensor) and dtype not in (None, source.dtype) else None
+
+
+def _check(name: str, args: Any, keywords: dict[str, Any]) -> None:
+    source = _cast_source(name, args, keywords)
+    if (source is None and Stock.IS_PLUMBING in entry_of(name).stock) or _caller().startswith("roundonce."):
+        return  # ours are counted as the operator that they serve
+    tensors, node = _tensors(args, keywords), _running_node()
+    if not _are_real(tensors) or (node is not None and _HAS_HOOK in node.metadata):
+        return
+    place = _place(node)
+    if source is not None:
+        chip.check_support(names.call(name), "cast", _type_name([source]), place)
+    elif node is None or (name in _ADDITIONS and len(tensors) == 2):  # autograd adds gradients up
+        chip.check_support(*_named(name, args, tensors), _type_name(tensors), place)
+    elif node.metadata.get(_LAST_PASS) != current_backward_pass():
+        node.metadata[_LAST_PASS] = current_backward_pass()
+        chip.check_support(names.gradient(node.name()), None, _type_name(tensors), place)
+
+
+def kernel(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+    """Check a call that `whole` has not."""
+    if not chip.is_checking():
+        return proceed(*args, **keywords)
+    _check(name, args, keywords)
+    return _unchecked(proceed, args, keywords)
+
+
+class _Gradient:
+    """A hook on all the nodes that one call made, which has their first run in each backward pass checked."""
+
+    def __init__(self, call: str, operator: str | None, place: Place) -> None:
+        self._call, self._operator, self._place = call, operator, place
+        self._settings, self._last_pass = current_settings(), -1
+
+    def __call__(self, grads: Any) -> None:
+        if self._last_pass != current_backward_pass() and (tensors := _tensors(grads)):
+            self._last_pass = current_backward_pass()
+            with applying(self._settings):
+                chip.check_support(self._call, self._operator, _type_name(tensors), self._place)
+
+
+def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+    """Check a call before autograd sees it, and its gradient when that is taken, but none of their parts."""
+    if not chip.is_checking() or not _are_real(tensors := _tensors(args, keywords)):
+        return proceed(*args, **keywords)
+    (call, operator), first = _named(name, args, tensors), next_node_number()
+    _check(name, args, keywords)
+    result = _unchecked(proceed, args, keywords)
+    if next_node_number() > first:
+        is_sparse = operator == "embedding" and len(args) > 4 and args[4]
+        gradient = "embedding_sparse_grad" if is_sparse else operator and f"{operator}_grad"
+        hook = _Gradient(
+            call.replace(names.call(name), f"{names.call(name)}_grad"), gradient, _place(_running_node())
+        )
+        for node in _origins.nodes_behind(result, first):
+            if not hasattr(node, "variable"):
+                node.metadata[_HAS_HOOK] = True
+                node.register_prehook(hook)
+    return result
+
+
+def our_kernel(proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+    """Our operators count their own calls, but only the graph knows whose gradient one is."""
+    node = current_node()
+    if node is None or not (found := _OUR_NODE.match(node.name())):
+        return proceed(*args, **keywords)
+    with call_counts.in_backward(OPERATIONS[found[1]].counts_as, _origins.place_of(node)):
+        return proceed(*args, **keywords)

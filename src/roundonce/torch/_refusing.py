@@ -1,0 +1,85 @@
+"""What becomes of a call that is not covered."""
+
+import contextlib
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundonce._arrays.torch_private import current_node, has, tree_leaves, tree_map_only
+from roundonce._modes import reproducible
+from roundonce.torch import _operators
+
+_in_flight: set[FrameType] = set()
+_MAKING_ONE_CALL = ("torch.nn.functional", "torch.nn.modules.", "torch.autograd.graph")
+_BETWEEN = ("roundonce.", "torch._dynamo.eval_frame", "torch._ops")  # a caller and an override
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+@contextlib.contextmanager
+def letting_calls_finish() -> Iterator[None]:
+    """Refuse no part of a layer's call, or of a backward pass, that another thread is in the middle of."""
+    for thread, innermost in sys._current_frames().items():
+        if thread != threading.get_ident():
+            frames = (frame for frame, _ in traceback.walk_stack(innermost))
+            _in_flight.update(each for each in frames if _module(each).startswith(_MAKING_ONE_CALL))
+    try:
+        yield
+    finally:
+        _in_flight.clear()
+
+
+def _is_in_flight() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((each for each in frames if not _module(each).startswith(_BETWEEN)), None) in _in_flight
+
+
+def tensors_in(args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Tensor]:
+    return [each for each in tree_leaves((args, keywords)) if isinstance(each, Tensor)]
+
+
+def types_of(tensors: list[Tensor]) -> list[str]:
+    return [str(each.dtype).removeprefix("torch.") for each in tensors]
+
+
+def refuse(name: str, tensors: list[Tensor], reason: str = "") -> None:
+    """Raise, or warn if the block allows it."""
+    if not (_in_flight and _is_in_flight()):
+        node = has(current_node) and current_node()
+        reproducible.refuse(name, types_of(tensors), node.name() if node else "", reason)
+
+
+def declined(name: str, reason: str, proceed: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
+    """Let PyTorch say first what is wrong with a bad call. It does so on copies, since we may yet refuse."""
+    tensors = tensors_in(args, keywords)
+    if any(each.is_meta for each in tensors):
+        return proceed(*args, **keywords)
+    if not _operators.written(name):
+        result = proceed(*args, **keywords)
+        refuse(name, tensors, reason)
+        return result
+    with torch.random.fork_rng([]):
+        spare_args, spare_keywords = tree_map_only(Tensor, torch.clone, (args, keywords))
+        proceed(*spare_args, **spare_keywords)
+    refuse(name, tensors, reason)
+    return proceed(*args, **keywords)
+
+
+def refusing(name: str, reason: str = "") -> Callable[..., Any]:
+    """Return the override of an operator that we do not cover."""
+
+    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        tensors = tensors_in(args, keywords)
+        if not any(each.is_meta for each in tensors):  # which have no bits
+            refuse(name, tensors, reason)
+        return proceed(*args, **keywords)
+
+    return override

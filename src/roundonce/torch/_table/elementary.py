@@ -1,0 +1,138 @@
+"""Further functions, activations and losses. They stand in before autograd, and have our gradients."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundonce._modes.lowering import Lowering, UncoveredError
+from roundonce._ops.pointwise import pointwise
+from roundonce._ops.reductions import Mean, Sum
+from roundonce.torch._table.entries import whole
+from roundonce.torch._table.operands import (
+    Operand,
+    as_arrays,
+    as_floats,
+    narrow_name,
+)
+from roundonce.torch._table.routing import composed
+from roundonce.torch._whole import applied
+
+
+def _ours(function: Lowering) -> Lowering:
+    """A tensor that wraps others, such as a DTensor, unwraps them first, and so has no gradient of ours."""
+
+    @wraps(function)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        if not any(hasattr(each, "__tensor_flatten__") for each in tensors):
+            return function(*args, **keywords)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            raise UncoveredError("its gradient is not covered on tensors that wrap others")
+        return None
+
+    return composed(checked)
+
+
+def _formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
+    return applied(pointwise(name, as_arrays(operands), narrow_name(dtype), numbers))
+
+
+def _of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering:
+    """`translate` takes the operator's options, and returns a formula and its numbers."""
+
+    def function(x: Tensor, *options: float, out: Tensor | None = None) -> Tensor:
+        name, *numbers = translate(*options)
+        x = (
+            x.clone() if out is not None and torch.is_grad_enabled() else as_floats(x)
+        )  # the gradient reads it
+        return _formula(name, x.dtype, [x], *numbers)
+
+    return _ours(function)
+
+
+def _celu(alpha: float = 1) -> tuple[str, float, float, float]:
+    if not alpha:
+        raise UncoveredError("alpha is 0")
+    return "elu", alpha, 1, 1 / alpha
+
+
+def _of_two(name: str, x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
+    dtype = torch.result_type(x, y)
+    dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+    x, y = (each.clone() if each is out and out is not None else each for each in (x, y))
+    return _formula(name, dtype, [x, y])
+
+
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    if not x.ndim or x.size(dim) % 2:
+        raise UncoveredError("the axis has no halves")
+    return _formula("glu", x.dtype, x.split([x.size(dim) // 2] * 2, dim))
+
+
+def _loss(
+    name: str, dtype: torch.dtype, operands: Sequence[Operand], reduction: int, *numbers: float
+) -> Tensor:
+    result = narrow_name(dtype)
+    losses = _formula(name, torch.float32 if reduction else dtype, operands, *numbers)
+    axes = tuple(range(losses.ndim))
+    return applied((Mean if reduction == 1 else Sum)(losses, axes, False, result)) if reduction else losses
+
+
+def _compared(name: str, *defaults: float) -> Lowering:
+    def function(x: Tensor, target: Tensor, reduction: int = 1, *widths: float) -> Tensor:
+        if widths and (widths[0] <= 0 if name == "huber_loss" else widths[0] < 0):
+            raise UncoveredError("the quadratic part has no width")
+        return _loss(name, torch.result_type(x, target), [x, target], reduction, *widths or defaults)
+
+    return _ours(function)
+
+
+def _binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    if not ((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all():
+        raise UncoveredError("an input is not a probability")
+    return _loss("binary_cross_entropy", x.dtype, [x, target, 1 if weight is None else weight], reduction)
+
+
+def _with_logits(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, boost: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    factors = [1 if each is None else each for each in (weight, boost)]
+    return _loss("binary_cross_entropy_with_logits", target.dtype, [x, target, *factors], reduction)
+
+
+_PLAIN = (
+    "log_sigmoid",
+    "mish",
+    "hardsigmoid",
+    "hardswish",
+    "erfinv",
+    "exp2",
+    "log2",
+    "log10",
+    "tan",
+    "sinh",
+    "cosh",
+)
+
+TABLE = whole(
+    {
+        **{name: _of_one(partial(tuple, [name])) for name in _PLAIN},
+        "leaky_relu": _of_one(lambda slope=0.01: ("leaky_relu", slope)),
+        "elu": _of_one(lambda alpha=1, scale=1, input_scale=1: ("elu", alpha, scale, input_scale)),
+        "celu": _of_one(_celu),
+        "softplus": _of_one(lambda beta=1, limit=20: ("softplus", beta, limit)),
+        "logit": _of_one(lambda eps=None: ("logit",) if eps is None or eps < 0 else ("clamped_logit", eps)),
+        "glu": _ours(_glu),
+        "_prelu_kernel": _ours(partial(_of_two, "leaky_relu")),
+        **{name: _ours(partial(_of_two, name)) for name in ("xlogy", "logaddexp")},
+        **{name: _compared(name) for name in ("mse_loss", "soft_margin_loss")},
+        **{name: _compared(name, 1) for name in ("huber_loss", "smooth_l1_loss")},
+        "binary_cross_entropy": _ours(_binary_cross_entropy),
+        "binary_cross_entropy_with_logits": _ours(_with_logits),
+    }
+)

@@ -1,0 +1,128 @@
+"""Matrix products."""
+
+import functools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from roundonce._modes.lowering import UncoveredError, require
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.base.running import run
+from roundonce._ops.products import Contraction, Matmul
+from roundonce._ops.scaled import fit_float32, scaled, single
+from roundonce.torch._table.entries import Summing, kernels, sums, whole
+from roundonce.torch._table.operands import (
+    INTEGERS,
+    NARROW,
+    Type,
+    float_name,
+)
+from roundonce.torch._table.routing import composed
+from roundonce.torch._table.taking import taken
+
+
+@taken
+def _product(a: Tensor, b: Tensor) -> Operation:
+    return Matmul(a, b, None, float_name(a.dtype, b))
+
+
+@taken
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Operation:
+    dtype = float_name(x.dtype, weight, bias)
+    if weight.ndim not in (1, 2) or x.shape[-1:] != weight.shape[-1:]:
+        raise UncoveredError("the weight does not fit the input")
+    # With no transposition between them, the weight's gradient lies in memory as the weight does.
+    rows, summed, column = tuple(range(2, x.ndim + 1)), 0, (1,) * (weight.ndim - 1)
+    labels = (*rows, summed), (*column, summed), (*rows, *column)
+    return Contraction(x, weight, bias, dtype, *labels, (*x.shape[:-1], *weight.shape[:-1]), "matmul")
+
+
+@composed
+def _tensordot(a: Tensor, b: Tensor, a_axes: list[int], b_axes: list[int]) -> Tensor | None:
+    """PyTorch rounds each product if it sums every axis, and the operands are not contiguous."""
+    if not len(a_axes) == len(b_axes) == a.ndim == b.ndim:
+        return None
+    a, b = torch.broadcast_tensors(a.permute(a_axes), b.permute(b_axes))  # type: ignore[no-untyped-call]
+    return a.flatten() @ b.flatten()
+
+
+@composed
+def _einsum(equation: str, operands: list[Tensor], *, path: list[int] | None = None) -> Any:
+    """Contract from left to right, whether or not opt_einsum is installed."""
+    return path and torch.ops.aten.einsum(equation, operands)
+
+
+@composed
+def _chain(factors: list[Tensor]) -> Tensor | None:
+    """PyTorch chooses the order by the shapes, and so by the batch."""
+    are_matrices = all(each.ndim == 2 for each in factors[1:-1]) and {each.ndim for each in factors} <= {1, 2}
+    return functools.reduce(torch.matmul, factors) if len(factors) > 2 and are_matrices else None
+
+
+@composed
+def _vecdot(a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    """PyTorch rounds each product unless there is only one pair of vectors."""
+    float_name(a.dtype, b)
+    a, b = (each.movedim(dim, -1) for each in torch.broadcast_tensors(a, b))  # type: ignore[no-untyped-call]
+    return (a[..., None, :] @ b[..., None])[..., 0, 0].clone() if a.ndim else a * b
+
+
+@composed
+def _outer(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    a, alpha = (a, alpha) if alpha else (a * 0, 1)  # unlike addmm, it reads what an alpha of 0 multiplies
+    return torch.addmm(x, a.unsqueeze(-1), b.unsqueeze(0), beta=beta, alpha=alpha)
+
+
+def check_factors(dtype: torch.dtype, alpha: complex, beta: complex) -> None:
+    is_exact = (alpha == 1 and beta in (0, 1)) or (dtype in NARROW and fit_float32(alpha, beta))
+    require(is_exact, "not with this alpha and beta")
+
+
+def _kernel(
+    operator: str,
+    ranks: tuple[int, int],
+    add: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    to: Type = None,
+) -> Any:
+    dtype = float_name(a.dtype, b, add)
+    require((a.ndim, b.ndim) == ranks and (a.ndim < 3 or len(a) == len(b)), "the factors do not fit")
+    check_factors(a.dtype, alpha, beta)
+    left, right = (a.transpose(0, 1).flatten(1), b.flatten(0, 1)) if operator == "addbmm" else (a, b)
+    if to is None or a.dtype not in NARROW:
+        return run(scaled(Matmul(left, right, add, dtype), alpha, beta))
+    if add is None:  # to measure from; the exact one is far slower
+        return left.to(to) @ right.to(to)
+    return getattr(torch, operator)(add.to(to), a.to(to), b.to(to), alpha=single(alpha), beta=single(beta))
+
+
+TABLE = [
+    *whole(
+        {
+            "matmul": lambda a, b: None if a.dtype in INTEGERS else _product(a, b),
+            "linear": lambda x, *others: None if x.dtype in INTEGERS else _linear(x, *others),
+            "tensordot": _tensordot,
+            "einsum": _einsum,
+            "linalg_multi_dot chain_matmul": _chain,
+            "linalg_vecdot": _vecdot,
+        }
+    ),
+    *kernels({"addr": _outer}),
+]
+for _name, _ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}.items():
+    _summing = Summing(
+        partial(_kernel, _name, _ranks, None), _name, 0, "float64", is_sum=False, is_product=True
+    )
+    TABLE += sums(f"{_name} {_name}.out", _summing)
+for _name, _ranks in {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1), "addbmm": (3, 3)}.items():
+    _is_sum = _name == "addbmm"  # PyTorch rounds after each matrix
+    _summing = Summing(
+        partial(_kernel, _name, _ranks), _name, 1, "float64", is_sum=_is_sum, is_product=not _is_sum
+    )
+    TABLE += sums(f"{_name} {_name}_ {_name}.out", _summing)

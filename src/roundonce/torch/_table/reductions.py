@@ -1,0 +1,165 @@
+"""Sums, moments and norms along axes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import roundonce as ro
+from roundonce._modes.lowering import Lowering, UncoveredError, require
+from roundonce._ops.base.running import run
+from roundonce._ops.layers.softmax import Logsumexp
+from roundonce._ops.moments import Norm, Spread
+from roundonce._ops.reductions import Mean, Sum
+from roundonce.torch._table.entries import Entry, Summing, kernels, overloads, sums
+from roundonce.torch._table.operands import (
+    FLOATS,
+    HALVES,
+    INTEGERS,
+    Type,
+    as_floats,
+    at_least_float32,
+    axes_of,
+    float_name,
+    narrow_name,
+    replayed,
+)
+from roundonce.torch._table.routing import composed
+
+Axes = Sequence[int] | None
+
+
+def _result_type(x: Tensor, dtype: Type, like: Tensor | None) -> torch.dtype:
+    return dtype or (x if like is None else like).dtype
+
+
+_reduced = replayed(lambda x, rules, dim, keepdim, dtype: rules(x, axes_of(x, dim), keepdim, dtype))
+
+
+def _reduction(
+    rules: Any, x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None, like: Any = None
+) -> Any:
+    if rules is Sum and _result_type(x, dtype, like) in INTEGERS:
+        return None
+    return _reduced(x, rules, dim, keepdim, float_name(_result_type(x, dtype, like)))
+
+
+def _cumsum(x: Tensor, dim: int, *, dtype: Any = None, like: Tensor | None = None) -> Any:
+    if not x.ndim or _result_type(x, dtype, like) in INTEGERS:
+        return None
+    return ro.cumsum(x, dim, dtype=float_name(_result_type(x, dtype, like))).contiguous()
+
+
+def _spread(name: str, x: Tensor, dim: Axes = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    correction = 1 if correction is None else correction
+    if correction % 1:
+        raise UncoveredError("the correction is no integer")
+    return run(Spread(x, axes_of(x, dim), keepdim, int(correction), float_name(x.dtype), name))
+
+
+def _with_mean(name: str, x: Tensor, dim: Axes = None, **how: Any) -> Any:
+    return _spread(name, x, dim, **how), _reduction(Mean, x, dim, how.get("keepdim", False))
+
+
+@composed
+def _other_norm(x: Tensor, order: float, dim: Axes, keepdim: bool) -> Tensor:
+    sizes, dim = at_least_float32(x).abs(), list(dim or ())
+    if math.isinf(order):
+        return (sizes.amax if order > 0 else sizes.amin)(dim, keepdim)
+    if order in (0, 1):
+        return (sizes if order else sizes != 0).sum(dim, keepdim, dtype=sizes.dtype)
+    return sizes.pow(order).sum(dim, keepdim).pow(1 / order)
+
+
+def _norm(x: Tensor, order: Any = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    float_name(x.dtype)
+    name = float_name(dtype or x.dtype)
+    if order in (2, None):
+        return run(Norm(x, axes_of(x, dim), keepdim, 0, name))
+    return _other_norm(x, order, dim, keepdim).to(dtype or x.dtype) if x.numel() else None
+
+
+def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
+    x, axes = as_floats(x), axes_of(x, dim)
+    narrow_name(x.dtype)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    rows = x.permute([*kept, *axes]).unsqueeze(-1).flatten(len(kept))
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape) if keepdim or axis in kept]
+    return run(Logsumexp(rows, len(kept), False)).view(shape).clone()
+
+
+def _is_one_run(x: Tensor, axes: Sequence[int]) -> bool:
+    """Tell whether these axes step through memory as a single axis would."""
+    steps = sorted((x.stride(axis), x.size(axis)) for axis in axes if x.size(axis) > 1)
+    return all(stride * extent == outer for (stride, extent), (outer, _) in itertools.pairwise(steps))
+
+
+def _narrowing(lowering: Lowering, operator: str) -> Lowering:
+    """For `patch`, round the terms to the result's type wherever PyTorch does.
+
+    In 16 bits a mean does not, nor on a CPU does a sum that has to loop over more than one axis.
+    """
+
+    def narrowed(
+        x: Tensor,
+        dim: Any = None,
+        *rest: bool,
+        dtype: Type = None,
+        like: Tensor | None = None,
+        to: Type = None,
+    ) -> Any:
+        float_name(result := _result_type(x, dtype, like))
+        require(not x.is_complex() and (dtype or operator != "mean" or x.dtype in FLOATS), "no real floats")
+        is_kept = result in HALVES and operator == "mean"
+        terms = x if is_kept or (x.dtype in HALVES and result not in HALVES) else x.to(result)
+        if operator == "sum" and terms is not x and result in HALVES and x.is_cpu:
+            terms = terms if _is_one_run(terms, axes_of(x, dim)) else x
+        return lowering(terms, dim, *rest, dtype=to or result)
+
+    return narrowed
+
+
+def _nansum(
+    x: Tensor,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: Type = None,
+    like: Tensor | None = None,
+    to: Type = None,
+) -> Any:
+    float_name(x.dtype)
+    terms = x.to(_result_type(x, dtype, like)).masked_fill(x.isnan(), 0)
+    return _reduced(terms, Sum, dim, keepdim, float_name(to or terms.dtype))
+
+
+def _trace(x: Tensor, *, to: Type = None) -> Any:
+    return ro.sum(x.diagonal(), dtype=float_name(to or x.dtype))
+
+
+_SUMS: dict[str, tuple[Lowering, str]] = {
+    "sum": (partial(_reduction, Sum), "sum.dim_IntList sum.IntList_out"),
+    "mean": (partial(_reduction, Mean), "mean.dim mean.out"),
+    "cumsum": (_cumsum, "cumsum cumsum_ cumsum.out"),
+}
+TABLE = [
+    *kernels(
+        {
+            **{name: lowering for name, (lowering, _) in _SUMS.items()},
+            "var": partial(_spread, "var"),
+            "std": partial(_spread, "std"),
+            "var_mean": partial(_with_mean, "var"),
+            "std_mean": partial(_with_mean, "std"),
+            "linalg_vector_norm norm": _norm,
+            "logsumexp": _logsumexp,
+        }
+    ),
+    *sums("nansum nansum.out", Summing(_nansum, "nansum", needs_stock=True)),
+    *sums("trace", Summing(_trace, "trace", needs_stock=True)),
+]
+for _name, (_lowering, _overloads) in _SUMS.items():
+    TABLE += overloads(_overloads, Entry(summing=Summing(_narrowing(_lowering, _name), _name)))
