@@ -3,6 +3,8 @@
 import importlib.util
 import json
 import os
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -61,6 +63,13 @@ def _claim(report: Path, rank: str | None) -> str:
     return str(path.absolute())  # the script may change its directory
 
 
+def _become(command: list[str], environment: dict[str, str]) -> None:
+    if sys.platform == "win32":  # whose `execve` returns to the shell at once, and splits arguments at spaces
+        signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too
+        sys.exit(subprocess.call(command, env=environment))
+    os.execve(command[0], command, environment)
+
+
 def run(
     script: Annotated[str, typer.Argument(help="A Python program.")],
     args: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
@@ -97,7 +106,7 @@ def run(
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [sitecustomize.FOLDER, os.environ.get("PYTHONPATH")])),
         sitecustomize.SETTINGS: json.dumps(settings),
-        sitecustomize.SCRIPT_PID: str(os.getpid()),
     }
+    environment.pop(sitecustomize.SCRIPT_PID, None)  # of a script that runs us
     unbuffered = ["-u"] if getattr(sys.stdout, "write_through", False) else []  # as torchrun asks
-    os.execve(sys.executable, [sys.executable, *unbuffered, "--", script, *(args or ())], environment)
+    _become([sys.executable, *unbuffered, "--", script, *(args or ())], environment)

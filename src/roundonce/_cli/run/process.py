@@ -47,7 +47,8 @@ class Process:
             )
         if self._settings.mailbox:
             self._reserve()
-            os.register_at_fork(after_in_child=self._start_afresh)
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=self._start_afresh)
             # A process that `multiprocessing` forks runs its finalizers, but not `atexit`.
             self._post_at_exit()
             multiprocessing.util.register_after_fork(self, Process._post_at_exit)

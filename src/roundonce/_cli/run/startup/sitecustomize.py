@@ -22,7 +22,8 @@ class _Trigger:
     """An import hook. It waits for roundonce's modules too, which could not open a block half imported."""
 
     def __init__(self) -> None:
-        self._settings, self._script_pid = os.environ[SETTINGS], int(os.environ[SCRIPT_PID])
+        self._settings = os.environ[SETTINGS]
+        self._script_pid = int(os.environ.setdefault(SCRIPT_PID, str(os.getpid())))  # the first to start
         self._is_waiting = True
         self._imported: dict[int, list[str]] = {}  # by each thread that is within one of these imports
         self._process: Any = None
