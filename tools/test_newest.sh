@@ -11,9 +11,10 @@ command -v micromamba >/dev/null || { echo "micromamba is missing: install it" >
 micromamba $action --quiet --yes --prefix "$environment" --channel conda-forge "python${PYTHON_VERSION:+=$PYTHON_VERSION}" pip
 [ -n "${PYTHON_VERSION-}" ] || micromamba update --quiet --yes --prefix "$environment" --channel conda-forge python
 "$environment/bin/python" -m pip install --quiet --upgrade --upgrade-strategy=eager --editable '.[jax,torch]' \
-    hypothesis mpmath pytest
+    expecttest hypothesis mpmath pytest
 "$environment/bin/python" --version
 "$environment/bin/python" -m pip list | grep -iE '^(jax|llvmlite|ml.dtypes|numpy|torch) '
 
-exec "$environment/bin/python" -m pytest -m 'not (slow or huge or exhaustive or thorough)' \
-    tests/{arrays,autograd,backends/cpu,core,dispatch,ops,torch} "$@"
+# Paddle has no release for the newest Pythons.
+exec "$environment/bin/python" -m pytest --ignore-glob='*paddle*' -k 'not paddle' -m 'not (huge or exhaustive)' \
+    --hypothesis-profile=few tests/{arrays,autograd,backends/cpu,bits,core,dispatch,ops,torch} "$@"

@@ -12,7 +12,10 @@ from support import FLOATS, to_numpy, to_torch
 from roundonce.testing._arrays import to_paddle
 
 with warnings.catch_warnings(action="ignore"):  # about a compiler cache that it does not need
-    import paddle
+    try:
+        import paddle
+    except ModuleNotFoundError:  # it has no release for the newest Pythons
+        paddle = None
 
 
 class PyTorch:
@@ -39,7 +42,7 @@ class TorchFunc(PyTorch):
 
 
 class Paddle:
-    array_class = paddle.Tensor
+    array_class = paddle and paddle.Tensor
     array = staticmethod(to_paddle)
     to_numpy = staticmethod(to_numpy)
 
