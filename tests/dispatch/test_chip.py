@@ -1,6 +1,7 @@
 """Checking a chip's support of stock calls, the call counts, and the user's line."""
 
 import contextlib
+import json
 import re
 import sys
 import warnings
@@ -12,6 +13,7 @@ import torch
 
 import roundonce as ro
 import roundonce.torch
+from roundonce._cli.run.settings import as_table, from_table
 from roundonce._core.places import Place, users_place
 from roundonce._dispatch import call_counts, chip, profiles
 from roundonce._dispatch.settings import applying, current_settings
@@ -98,6 +100,42 @@ def test_the_blocklist_bars_a_gradient_with_its_operator(tally, monkeypatch):
     for operator in ("matmul_grad", "sum_grad"):
         chip.check_support(operator, operator, "float32", THERE)
     assert tally.counts()[:2] == (1, {("matmul_grad", "float32", THERE): 1})
+
+
+@pytest.mark.parametrize(
+    ("more", "blocklist", "refused"),
+    [
+        ("", "", []),
+        ("conv = []", "", ["conv", "conv_grad"]),
+        ("conv_transpose_grad = []", "", ["conv_transpose_grad"]),
+        ("", "conv", ["conv", "conv_grad"]),
+    ],
+)
+def test_a_file_that_does_not_mention_convolutions_cannot_say(
+    tmp_path, monkeypatch, more, blocklist, refused
+):
+    (tmp_path / "chip.toml").write_text(f'sum = ["float32"]\n{more}')
+    monkeypatch.setenv("ROUNDONCE_BLOCKLIST", blocklist)
+    as_a_script_gets_it = from_table(*json.loads(json.dumps(as_table(profiles.load(tmp_path / "chip.toml")))))
+    keys = ["conv", "conv_grad", "conv_transpose", "conv_transpose_grad"]
+    with chip.counting(as_a_script_gets_it) as tally:
+        for key in [*keys, "matmul"]:
+            chip.check_support(f"stock {key}", key, "float32", THERE)
+    assert [each.name for each in tally.counts().refused] == [*refused, "matmul"]
+    assert [each.name for each in tally.counts().unknown] == [f"stock {k}" for k in keys if k not in refused]
+
+
+def test_such_a_file_forbids_no_convolution_that_its_products_can_compute(tmp_path):
+    (tmp_path / "chip.toml").write_text('matmul = ["float32"]\nmatmul_grad = []')
+    x = torch.ones(1, 1, 2, requires_grad=True)
+    with ro.use("reference", tmp_path / "chip.toml", "error"):
+        with pytest.warns(ro.FallbackWarning, match="cannot say whether the chip takes convolution"):
+            chip.check_support("convolution", "conv", "float16", THERE)
+        with pytest.raises(ro.UnsupportedError, match="does not take conv of float16"):
+            ro.conv(x.half(), x.half())
+        y = ro.conv(x, x)
+    with pytest.raises(ro.UnsupportedError, match="does not take conv_grad of float32"):
+        y.backward()
 
 
 def test_call_counts_take_every_thread_and_does_not_warn(tally):

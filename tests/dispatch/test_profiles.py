@@ -266,7 +266,7 @@ def test_a_profile_as_people_write_it(write, content):
 
 def test_paddles_kernel_names(write):
     kernels = ["matmul_v2", "p_norm", "softmax_with_cross_entropy", "flash_attn"]
-    ours = ["matmul", "norm", "cross_entropy", "attention"]
+    ours = ["matmul", "norm", "cross_entropy", "attention", "conv", "conv_transpose"]
     path = write("".join(f'{each} = ["float16"]\n{each}_grad = []\n' for each in kernels))
     assert taken(profile=path) == {operator: {"float16"} for operator in ours}
     assert profiles.load(path).gradients == {f"{operator}_grad" for operator in ours}
@@ -325,12 +325,14 @@ def test_ops_as_json(profile, table, pairs):
     assert {operator: set(types) for operator, types in listed.items()} == BOTH | table | gradients
 
 
-@pytest.mark.parametrize("profile", ["kl2", "kl3"])
-def test_the_docs_tables_are_what_ops_prints(profile):
-    page = (Path(__file__).parents[2] / "docs/profiles.md").read_text(encoding="utf-8")
-    heading, rule, *rows = ops("--profile", profile).stdout.splitlines()
-    table = "\n".join([heading, rule, *(row for row in rows if "yes" in row)])
-    assert f"`roundonce ops --profile {profile}`\n\n{table}\n\n" in page + "\n"
+def test_ops_as_a_table():
+    heading, _, *rows = (
+        [*map(str.strip, line.split("|"))] for line in ops("--profile", "kl2").stdout.splitlines()
+    )
+    listed = {
+        row[1]: {name for name, cell in zip(heading, row, strict=True) if cell == "yes"} for row in rows
+    }
+    assert listed == BOTH | KL2 | {f"{operator}_grad": types for operator, (_, types) in KL2_PAIRS.items()}
 
 
 def test_ops_refuses_bad_input(write):

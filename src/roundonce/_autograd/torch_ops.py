@@ -58,7 +58,8 @@ def settings_from_text(text: str) -> Settings:
         return settings
     listed = Profile(*settings.profile)  # a graph that an older release saved has fewer fields
     takes = frozenset((key, dtype) for key, dtype in listed.takes)
-    return settings._replace(profile=listed._replace(takes=takes, gradients=frozenset(listed.gradients)))
+    gradients, unstated = frozenset(listed.gradients), frozenset(listed.unstated)
+    return settings._replace(profile=listed._replace(takes=takes, gradients=gradients, unstated=unstated))
 
 
 def to_arguments(operation: Operation) -> list[Any]:

@@ -32,19 +32,19 @@ def check_support(call: str, operator: str | None, dtype: str, place: Place) -> 
     if not settings.checks_support:
         return
     if tally := call_counts.current:
-        if operator is None:
-            tally.count_unknown(call, dtype, place)
-        else:
+        if operator is not None and profiles.can_say(tally.profile, operator):
             tally.count(operator, dtype, place)
+        else:
+            tally.count_unknown(call, dtype, place)
     if (profile := settings.profile) is None:
         return
-    if operator is not None:
+    if operator is not None and profiles.can_say(profile, operator):
         if reason := profiles.refusal(profile, operator, dtype):
             fallback.fall_back(reason, place)
     elif settings.fallback != "silent":
         subject = f"the {profile.name} profile cannot say whether the chip takes"
         message = (
-            f"{subject} {call} of {dtype}, or other calls for which roundonce has no operator; "
+            f"{subject} {call} of {dtype}, or other calls for which it has no key; "
             "`roundonce run --profile` lists them"
         )
         fallback.warn_once(subject, message, place)

@@ -4,7 +4,8 @@ from typing import NamedTuple, TypeAlias
 
 from roundonce._dispatch.profiles import Profile
 
-ProfileTable: TypeAlias = tuple[str, dict[str, list[str]]]  # its name, and the types of each key
+# Its name, the types of each key, and the keys that it leaves unstated.
+ProfileTable: TypeAlias = tuple[str, dict[str, list[str]], list[str]]
 
 
 class Settings(NamedTuple):
@@ -19,8 +20,9 @@ def as_table(profile: Profile) -> ProfileTable:
     table: dict[str, list[str]] = {}
     for key, dtype in sorted(profile.takes):
         table.setdefault(key, []).append(dtype)
-    return profile.name, table
+    return profile.name, table, sorted(profile.unstated)
 
 
-def from_table(name: str, table: dict[str, list[str]]) -> Profile:
-    return Profile(name, frozenset((key, dtype) for key, types in table.items() for dtype in types))
+def from_table(name: str, table: dict[str, list[str]], unstated: list[str]) -> Profile:
+    takes = frozenset((key, dtype) for key, types in table.items() for dtype in types)
+    return Profile(name, takes, unstated=frozenset(unstated))

@@ -15,6 +15,8 @@ BLOCKLIST = "ROUNDONCE_BLOCKLIST"
 _FOLDER = os.path.dirname(__file__)
 _MOST_BYTES = 2**16
 _COUNT_AS_INDEX_PUT = ("index_add", "scatter_add", "segment_sum", "segment_mean")
+# Keys that a file may predate, so that leaving one out is no refusal, and the operator that computes each.
+_LATER_KEYS = {"conv": "matmul", "conv_transpose": "matmul"}
 
 
 def runs_as(gradient: str) -> str:
@@ -28,6 +30,7 @@ class Profile(NamedTuple):
     takes: frozenset[tuple[str, str]]  # a key and a type's name; each operator's gradient has a key
     gradients: frozenset[str] = frozenset()  # the keys that the file states, and that are not operators
     in_gradient: str = ""  # the one of those whose backward pass this is
+    unstated: frozenset[str] = frozenset()  # the later keys that the file leaves out
 
     def key(self, operator: str) -> str:
         """Return the key that says whether a call is taken."""
@@ -78,6 +81,13 @@ def _parse(name: str, content: bytes) -> Profile:
     if not table:
         raise ValueError(f'profile {name} names no operator; it needs lines such as sum = ["float32"]')
     table = dict.fromkeys(_COUNT_AS_INDEX_PUT, table.get("index_put", set())) | table
+    unstated = {
+        later + ending: earlier + ending
+        for later, earlier in _LATER_KEYS.items()
+        for ending in ("", "_grad")
+        if later not in table and later + ending not in table
+    }
+    table |= {later: table[earlier] for later, earlier in unstated.items() if earlier in table}
     gradients = {f"{each}_grad" for each in OPERATORS if not each.endswith("_grad")} - OPERATORS.keys()
     stated = frozenset(gradients & table.keys())
     for gradient in gradients:
@@ -85,7 +95,8 @@ def _parse(name: str, content: bytes) -> Profile:
     for kernel, operator in STOCK_KERNELS.items():
         table.setdefault(f"{kernel}_grad", table.get(kernel, table.get(f"{operator}_grad", set())))
         table.setdefault(kernel, table.get(operator, set()))
-    return Profile(name, frozenset((key, each) for key, types in table.items() for each in types), stated)
+    takes = frozenset((key, each) for key, types in table.items() for each in types)
+    return Profile(name, takes, stated, unstated=frozenset(unstated))
 
 
 def load(profile: NameOrPath) -> Profile:
@@ -128,6 +139,11 @@ def _parse_blocklist(raw: str | bytes) -> frozenset[str]:
 def blocked() -> frozenset[str]:
     """Return the operators that the environment names at this moment."""
     return _parse_blocklist(raw_blocklist() or "")
+
+
+def can_say(profile: Profile, operator: str) -> bool:
+    """Tell whether it is known if the chip takes a framework's own call of an operator."""
+    return operator not in profile.unstated or runs_as(operator) in blocked()
 
 
 def refusal(profile: Profile | None, operator: str, dtype: str) -> str | None:
