@@ -30,7 +30,7 @@ BACKENDS = ["reference", "cpu"]
     ("body", "parameters", "message"),
     [
         (lambda x, y: x + y, [FLOAT, WIDE], "no 'add' from"),
-        (exp, [WIDE], "no 'exp' from"),
+        (row_sum, [WIDE], "no 'sum' from"),
         (lambda x: x & x, [FLOAT], "no 'and' from"),
         (lambda n: n / n, [INTEGER], "no 'divide' from"),
         (lambda x: where(x, x, x), [FLOAT], "no 'where' from"),

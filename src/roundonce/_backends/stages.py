@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from roundonce._backends.functions import correctly_rounded, overflowing, rounded
+from roundonce._backends.functions import correctly_rounded, doubles, overflowing, rounded
 from roundonce._backends.functions.writer import Writer
 from roundonce._core.dtypes import BOOL, FLOAT64
 from roundonce._core.formulas import FUNCTIONS, REDUCTIONS, Formula, Step, Value
@@ -51,6 +51,8 @@ def stages_of(formula: Formula, looked_up: int | None = None) -> list[Stage]:
 
 def _written(step: Step, values: dict[int, Value], writer: Writer) -> Value:
     operands = [values[each] for each in step.operands]
+    if step.dtype is FLOAT64 and step.operation in doubles.BY_NAME:
+        return doubles.BY_NAME[step.operation](*operands)
     if step.operation in FUNCTIONS:
         return overflowing(correctly_rounded(writer, step.operation, operands, step.detail), step.detail)
     if step.operation == "round":

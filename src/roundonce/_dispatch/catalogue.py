@@ -52,11 +52,11 @@ def load(name: str) -> Provider | str:
 
 @functools.cache
 def types(name: str, operator: str) -> frozenset[DType]:
+    """A private operation may take more of these than the operator that it counts as."""
     backend = load(name)
     if isinstance(backend, str):
         return frozenset()
-    primitives, taken = OPERATORS[operator]
-    return taken.intersection(*map(backend.types, primitives))
+    return frozenset.intersection(*map(backend.types, OPERATORS[operator].primitives))
 
 
 def runs(name: str, operator: str, device: str, allocator: str) -> bool:

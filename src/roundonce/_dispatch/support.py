@@ -4,7 +4,7 @@ import functools
 from typing import cast
 
 from roundonce._core import capture, lazy
-from roundonce._core.dtypes import DATA_TYPES, DType
+from roundonce._core.dtypes import DType
 from roundonce._core.places import users_place, warn_at
 from roundonce._core.plans import Backend
 from roundonce._dispatch import call_counts, catalogue, profiles
@@ -38,8 +38,8 @@ def supported(backend: str | None = None, profile: NameOrPath | None = None) -> 
     if name not in catalogue.BUILT_IN and isinstance(problem := catalogue.load(name), str):
         warn_at(users_place(), f"{problem}, so it takes nothing", FallbackWarning)
     return {
-        operator: {each.name for each in DATA_TYPES if not _refusal(name, settings.profile, operator, each)}
-        for operator in sorted(OPERATORS)
+        operator: {each.name for each in taken if not _refusal(name, settings.profile, operator, each)}
+        for operator, (_, taken) in sorted(OPERATORS.items())
     }
 
 

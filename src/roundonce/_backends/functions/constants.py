@@ -8,15 +8,23 @@ from fractions import Fraction
 _BITS = 400
 
 
-def _inverse_tangent(denominator: int, sign: int) -> Fraction:
+def _inverse_tangent(denominator: int, sign: int, bits: int = _BITS) -> Fraction:
     """Return atan (sign -1) or atanh (sign 1) of the reciprocal."""
-    terms = (
-        sign**k * ((1 << _BITS) // ((2 * k + 1) * denominator ** (2 * k + 1))) for k in range(_BITS // 3)
-    )
-    return Fraction(sum(terms), 1 << _BITS)
+    terms = (sign**k * ((1 << bits) // ((2 * k + 1) * denominator ** (2 * k + 1))) for k in range(bits // 3))
+    return Fraction(sum(terms), 1 << bits)
 
 
-PI = 16 * _inverse_tangent(5, -1) - 4 * _inverse_tangent(239, -1)
+def _pi(bits: int) -> Fraction:
+    return 16 * _inverse_tangent(5, -1, bits) - 4 * _inverse_tangent(239, -1, bits)
+
+
+@functools.cache
+def digits_of_two_over_pi(bits: int, count: int) -> list[int]:
+    whole = int(2 ** (bits * count + 1) / _pi(bits * count + 64))
+    return [(whole >> bits * place) % 2**bits for place in reversed(range(count))]
+
+
+PI = _pi(_BITS)
 LN2 = 2 * _inverse_tangent(3, 1)
 TWO_OVER_ROOT_PI = Fraction(math.isqrt(int(4 / PI * 4**_BITS)), 1 << _BITS)
 

@@ -19,24 +19,24 @@ _FAR = 2.0**22  # an angle whose reduction needs more bits of π
 _TOLERANCE = 2.0**-45
 
 
-def _exp_term(k: int) -> Fraction:
+def exp_term(k: int) -> Fraction:
     return Fraction(1, math.factorial(k))
 
 
 def _expm1_term(k: int) -> Fraction:
-    return _exp_term(k + 1)
+    return exp_term(k + 1)
 
 
-def _log_term(k: int) -> Fraction:
+def log_term(k: int) -> Fraction:
     return Fraction(2, 2 * k + 1)
 
 
-def _sin_term(k: int) -> Fraction:
-    return Fraction(-1) ** k * _exp_term(2 * k + 1)
+def sin_term(k: int) -> Fraction:
+    return Fraction(-1) ** k * exp_term(2 * k + 1)
 
 
-def _erf_term(k: int) -> Fraction:
-    return Fraction(-1) ** k * _exp_term(k) / (2 * k + 1) * Fraction(round(TWO_OVER_ROOT_PI * 2**80), 2**80)
+def erf_term(k: int) -> Fraction:
+    return Fraction(-1) ** k * exp_term(k) / (2 * k + 1) * Fraction(round(TWO_OVER_ROOT_PI * 2**80), 2**80)
 
 
 def _polynomial(z: Value, coefficients: list[float]) -> Value:
@@ -58,7 +58,7 @@ def _reduced(x: Value) -> tuple[Value, Value]:
 
 def exp(x: Value) -> Value:
     scale, r = _reduced(clamped(x, EXP_LIMIT))
-    return _polynomial(r, economised(_exp_term, 20, 0, 0.3466, _TOLERANCE)) * scale
+    return _polynomial(r, economised(exp_term, 20, 0, 0.3466, _TOLERANCE)) * scale
 
 
 def _expm1(x: Value) -> Value:
@@ -89,24 +89,24 @@ def rsqrt(x: Value) -> Value:
 def _logarithm(k: Value, excess: Value, tolerance: float = _TOLERANCE) -> Value:
     """Return the logarithm of 2**k (1 + excess), by the series of atanh."""
     s = excess / (excess + 2)
-    series = _polynomial(s * s - 0.01472, economised(_log_term, 16, 0.01472, 0.01473, tolerance))
+    series = _polynomial(s * s - 0.01472, economised(log_term, 16, 0.01472, 0.01473, tolerance))
     return k.apply("multiply_add", float(LN2), s * series)
 
 
-def _at_the_edges(x: Value, logarithm: Value) -> Value:
+def at_the_edges(x: Value, logarithm: Value) -> Value:
     edge = where(x.equals(0), -math.inf, where(x > 0, x, math.nan))
     return where((x > 0) & (x < math.inf), logarithm, edge)
 
 
 def log(x: Value) -> Value:
     k = binade(x)
-    return _at_the_edges(x, _logarithm(k, x * two_to(-k) - 1))
+    return at_the_edges(x, _logarithm(k, x * two_to(-k) - 1))
 
 
 def log1p(x: Value) -> Value:
     k = binade(x + 1)
     excess = x.apply("multiply_add", two_to(-k), two_to(-k) - 1)
-    return where(x.equals(0), x, _at_the_edges(x + 1, _logarithm(k, excess)))
+    return where(x.equals(0), x, at_the_edges(x + 1, _logarithm(k, excess)))
 
 
 def negated_if_odd(x: Value, whole: Value) -> Value:
@@ -126,7 +126,7 @@ def _sine(x: Value, offset: float) -> Value:
     for piece in (high, middle, float(PI - Fraction(high) - Fraction(middle))):
         r = turns.apply("multiply_add", -piece, r)
     r = writer_of(x).if_any(abs(x) > _FAR, negated_if_odd(r, whole), reduced_from_afar)
-    return r * _polynomial(r * r - 1.234, economised(_sin_term, 16, 1.234, 1.235, _TOLERANCE))
+    return r * _polynomial(r * r - 1.234, economised(sin_term, 16, 1.234, 1.235, _TOLERANCE))
 
 
 def sin(x: Value) -> Value:
@@ -139,7 +139,7 @@ def cos(x: Value) -> Value:
 
 def erf(x: Value) -> Value:
     x = clamped(x, ERF_LIMIT)
-    return x * _polynomial(x * x - 8, economised(_erf_term, 90, 8, 8, _TOLERANCE / 2))
+    return x * _polynomial(x * x - 8, economised(erf_term, 90, 8, 8, _TOLERANCE / 2))
 
 
 def normalised(x: Value) -> tuple[Value, Value]:
@@ -162,7 +162,7 @@ def signed_power(x: Value, y: Value, size: Value) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     k, m = normalised(abs(x))
-    return signed_power(x, y, exp(y * _at_the_edges(abs(x), _logarithm(k, m - 1, 2.0**-54))))
+    return signed_power(x, y, exp(y * at_the_edges(abs(x), _logarithm(k, m - 1, 2.0**-54))))
 
 
 BY_NAME: dict[str, Callable[..., Value]] = {

@@ -8,27 +8,9 @@ from typing import TypeAlias
 
 from roundonce._backends.functions.constants import PI, pieces
 from roundonce._backends.functions.writer import nearest_integer, writer_of
-from roundonce._core.formulas import Operand, Value
+from roundonce._core.formulas import Operand, Value, two_product, two_sum
 
 Triple: TypeAlias = Sequence[Value]  # or fewer than three
-
-
-def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
-    rounded = a + b
-    from_b = rounded - a
-    return rounded, (a - (rounded - from_b)) + (b - from_b)
-
-
-def _halves(a: Value) -> tuple[Value, Value]:
-    spread = a * (2.0**27 + 1)
-    high = spread - (spread - a)
-    return high, a - high
-
-
-def _two_product(a: Value, b: Value) -> tuple[Value, Value]:
-    """Dekker's exact product."""
-    (a_high, a_low), (b_high, b_low), rounded = _halves(a), _halves(b), a * b
-    return rounded, ((a_high * b_high - rounded) + a_high * b_low + a_low * b_high) + a_low * b_low
 
 
 def total(first: Value, *others: Operand) -> Triple:
@@ -53,7 +35,7 @@ def multiply(a: Triple, b: Sequence[Operand]) -> Triple:
     terms: list[Value] = []
     for i, x in enumerate(a):
         for j, y in enumerate(map(x.like, b[: 3 - i])):
-            terms += _two_product(x, y) if i + j < 2 else [x * y]
+            terms += two_product(x, y) if i + j < 2 else [x * y]
     return total(*terms)
 
 

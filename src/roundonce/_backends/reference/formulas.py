@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
-from roundonce._backends.reference import arithmetic, functions
-from roundonce._core.dtypes import FLOAT32, DType
+from roundonce._backends.reference import arithmetic, doubles, functions
+from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
 from roundonce._core.formulas import FUNCTIONS, REDUCTIONS, Formula, Step
 
 _ARITHMETIC = {
@@ -64,6 +64,11 @@ def _applied(step: Step, bits: Sequence[int], source: DType) -> int:
         return 1 if _COMPARISONS[operation](*[arithmetic.decode(each, source) for each in bits]) else 0
     if operation == "round":
         return arithmetic.convert(arithmetic.convert(bits[0], dtype, step.detail), step.detail, dtype)
+    if operation == "floor":
+        number = _as_float(bits[0], dtype)
+        return _from_number(math.floor(number), dtype) if number and math.isfinite(number) else bits[0]
+    if dtype is FLOAT64 and operation in (*FUNCTIONS, "fmod", "exponent_of"):
+        return _from_number(doubles.calculated(operation, [_as_float(each, dtype) for each in bits]), dtype)
     if operation in FUNCTIONS:
         rounded = functions.rounded(operation, [_as_float(each, source) for each in bits], step.detail)
         return arithmetic.convert(rounded, step.detail, FLOAT32)

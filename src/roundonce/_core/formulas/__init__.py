@@ -5,5 +5,6 @@ A formula works on rows. A value has one number for each element of a row, or on
 
 from roundonce._core.formulas.derivatives import *  # noqa: F403
 from roundonce._core.formulas.opcodes import *  # noqa: F403
+from roundonce._core.formulas.pieces import *  # noqa: F403
 from roundonce._core.formulas.recording import *  # noqa: F403
 from roundonce._core.formulas.values import *  # noqa: F403

@@ -9,11 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from roundonce._core.dtypes import FLOAT32, DType
+from roundonce._core.dtypes import DType
 from roundonce._core.formulas.values import (
     Value,
     cos,
     exp,
+    floor,
+    fmod,
     log,
     power,
     row_mean,
@@ -57,10 +59,6 @@ def by_exponent(change: Value, x: Value, exponent: Value) -> Value:
     return where(x.equals(0) & ~(exponent < 0), 0, change * (power(x, exponent) * log(x)))
 
 
-def _in_float32(rule: Body) -> Body:
-    return lambda *values: rule(*[each.to(FLOAT32) for each in values])
-
-
 def _of_function(name: str) -> Body:
     return lambda change, x: change * SLOPES[name](x) if name in SLOPES else change / DIVISORS[name](x)
 
@@ -81,7 +79,10 @@ _RULES: dict[str, Sequence[Body]] = {
     "sum": [lambda change, x: row_sum(change)],
     "mean": [lambda change, x: row_mean(change)],
     "max": [_of_max],
-    "pow": [_in_float32(by_base), _in_float32(by_exponent)],
+    "pow": [by_base, by_exponent],
+    "fmod": [lambda change, a, b: change, lambda change, a, b: -change * floor((a - fmod(a, b)) / b + 0.5)],
+    "floor": [],
+    "exponent_of": [],
     **{name: [_of_function(name)] for name in SLOPES | DIVISORS},
 }
 
@@ -109,6 +110,9 @@ class _Differentiator:
             return where(values[0], *[0 if each is None else each for each in changes[1:]])
         if operation in ("convert", "round", "tabulable"):
             return self._below.apply(operation, changes, dtype, detail)
+        if operation == "pow":  # whose operands may be wider than its result
+            values = [each.to(dtype) for each in values]
+            changes = [None if each is None else each.to(dtype) for each in changes]
         if operation == "stated":
             values, changes = values[1:], changes[1:]
         pairs = zip(detail if operation == "stated" else _RULES[operation], changes, strict=False)

@@ -18,7 +18,7 @@ _FAMILIES: dict[tuple[str, ...], list[tuple[DType, ...]]] = {
     ("column",): [(INT64,)],
     ("add", "subtract", "multiply"): [(each, each, each) for each in _NUMBERS],
     ("divide",): [(each, each, each) for each in _FLOATS],
-    ("negate", "abs", "tabulable"): [(each, each) for each in _FLOATS],
+    ("negate", "abs", "floor", "tabulable", *FUNCTIONS[:-1]): [(each, each) for each in _FLOATS],
     ("less", "equal"): [(each, each, BOOL) for each in _ALL],
     ("and", "or", "xor"): [(each, each, each) for each in (BOOL, INT64)],
     ("not",): [(BOOL, BOOL)],
@@ -26,8 +26,10 @@ _FAMILIES: dict[tuple[str, ...], list[tuple[DType, ...]]] = {
     ("where",): [(BOOL, each, each, each) for each in _ALL],
     ("convert",): [(FLOAT32, FLOAT64), (FLOAT64, FLOAT32)],
     ("as_float",): [(INT64, FLOAT32)],
-    ("round", *REDUCTIONS, *FUNCTIONS[:-1]): [(FLOAT32, FLOAT32)],
-    ("pow",): [(FLOAT64, FLOAT64, FLOAT32)],
+    ("round", *REDUCTIONS): [(FLOAT32, FLOAT32)],
+    ("exponent_of",): [(FLOAT64, FLOAT64)],
+    ("fmod",): [(FLOAT64, FLOAT64, FLOAT64)],
+    ("pow",): [(FLOAT64, FLOAT64, each) for each in _FLOATS],
 }
 SIGNATURES = {name: types for names, types in _FAMILIES.items() for name in names}
 

@@ -87,9 +87,15 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     return model.machine.apply("where", [condition, model.like(if_true), model.like(if_false)], model.dtype)
 
 
-def function(name: str, *operands: Value, rounded_to: DType = FLOAT32) -> Value:
-    """Return the exact value rounded once, as a float32. Only `pow` takes float64, and it takes no other."""
-    return operands[0].machine.apply(name, operands, FLOAT32, rounded_to)
+def function(name: str, *operands: Value, rounded_to: DType | None = None) -> Value:
+    """Return the exact value rounded once, as a float32, or a fixed formula's for a float64.
+
+    Only `pow` may be rounded to a type narrower than float64 operands, and it takes no others.
+    """
+    rounded_to = rounded_to or operands[0].dtype
+    return operands[0].machine.apply(
+        name, operands, FLOAT64 if rounded_to is FLOAT64 else FLOAT32, rounded_to
+    )
 
 
 exp, expm1, log, log1p, sqrt, rsqrt, tanh, sigmoid, erf, sin, cos = (
@@ -98,7 +104,22 @@ exp, expm1, log, log1p, sqrt, rsqrt, tanh, sigmoid, erf, sin, cos = (
 
 
 def power(x: Value, exponent: Value) -> Value:
-    return function("pow", x.to(FLOAT64), exponent.to(FLOAT64))
+    """The result has the type of `x`."""
+    return function("pow", x.to(FLOAT64), exponent.to(FLOAT64), rounded_to=x.dtype)
+
+
+def floor(x: Value) -> Value:
+    return x.apply("floor")
+
+
+def fmod(x: Value, y: Value) -> Value:
+    """Return the exact remainder that has the sign of `x`."""
+    return x.to(FLOAT64).apply("fmod", y.to(FLOAT64)).to(x.dtype)
+
+
+def exponent_of(x: Value) -> Value:
+    """Return the k for which `abs(x)` is below 2**k and at least half of it, or 0 if there is none."""
+    return x.to(FLOAT64).apply("exponent_of").to(x.dtype)
 
 
 def is_nan(x: Value) -> Value:

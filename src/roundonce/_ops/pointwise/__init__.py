@@ -15,7 +15,7 @@ from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View, memory_order
 from roundonce._ops.base.batching import Batch, at_rank
 from roundonce._ops.base.checks import broadcast_shape, check_float_result
-from roundonce._ops.base.evaluating import Shared, evaluate
+from roundonce._ops.base.evaluating import Shared, evaluate, working_type
 from roundonce._ops.base.kinds import Axes, Extents, Numbers, Operands, Text, Type
 from roundonce._ops.base.operation import Framework, Gradients, Operation
 from roundonce._ops.base.planner import Planner
@@ -38,7 +38,7 @@ def _value(*values: Value, name: str, wrt: Shape, options: int, is_summed: bool)
     if not is_summed:
         return body(*values)
     slope = body(*values[:-1], values[-1].like(1))
-    return where(slope.equals(0), 0, values[-1].to(FLOAT64) * slope.to(FLOAT64))  # the exact product
+    return where(slope.equals(0), 0, values[-1].to(FLOAT64) * slope.to(FLOAT64))  # exact for float32
 
 
 class Pointwise(Operation, counts_as="exp"):
@@ -46,6 +46,7 @@ class Pointwise(Operation, counts_as="exp"):
 
     Each place in `wrt` differentiates it by that operand, and brings one more: that operand's change. If
     `shape` is smaller than the operands', the result is the exact sum over the axes that it lacks.
+    The steps are in float32, or in float64 if an operand or the result is.
     """
 
     operands: Operands
@@ -56,7 +57,6 @@ class Pointwise(Operation, counts_as="exp"):
     dtype: Type
 
     is_linear = False
-    is_narrow = True
 
     def _whole_shape(self) -> Shape:
         return broadcast_shape([*[tuple(each.shape) for each in self.operands], self.shape], "operands")
@@ -74,6 +74,8 @@ class Pointwise(Operation, counts_as="exp"):
             self.wrt or not self.shape or any(each.shape != self.shape for each in self.operands)
         ):
             raise ValueError(f"{name} needs rows of one shape, and has no derivative")
+        if name in arithmetic.ON_ROWS and FLOAT64.name in (dtype, *map(type_name, self.operands)):
+            raise TypeError(f"{name} takes floats up to float32")
 
     def result(self) -> ShapeDtype:
         return ShapeDtype(self.shape, self.dtype)
@@ -85,9 +87,10 @@ class Pointwise(Operation, counts_as="exp"):
         result = planner.result(self.shape, BY_NAME[dtype], next(filter(None, orders), None))
         aligned = at_rank(self.shape, len(whole))
         terms = result.broadcast_to(whole) if aligned == whole else planner.empty(whole, FLOAT64)
-        values = first, *(each if each.ndim else Shared(each) for each in others), *self.numbers
+        working = working_type(result.dtype, *[each.dtype for each in self.operands if each.dtype.is_float])
+        values = first, *(each if each.ndim else Shared(each, working) for each in others), *self.numbers
         how = {"name": self.formula, "wrt": self.wrt, "options": len(self.numbers)}
-        evaluate(planner, _value, [terms], whole, *values, **how, is_summed=aligned != whole)
+        evaluate(planner, _value, [terms], whole, *values, working=working, **how, is_summed=aligned != whole)
         if aligned != whole:
             kept = [axis for axis, extent in enumerate(aligned) if extent != 1]
             planner.backend.reduce(

@@ -85,18 +85,18 @@ def placed(operand: Operand, device: torch.device, dtype: torch.dtype | None = N
 
 
 @functools.lru_cache(maxsize=256)
-def _number(value: float, sign: float, place: int) -> Tensor:
+def _number(value: float, sign: float, place: int, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
-        return torch.tensor(value, dtype=torch.float64, device="cpu").float()
+        return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype)
 
 
-def number(value: float, device: torch.device, place: int) -> Tensor:
-    """Round a number to a float32 tensor, which the plan cache lets vary. Nothing may write to it.
+def number(value: float, device: torch.device, place: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Round a number to a tensor, which the plan cache lets vary. Nothing may write to it.
 
     Each `place` in a call has its own, since the cache declines operands that it cannot tell apart. Only the
     host's are kept: a CUDA graph, or another stream, could read a device's after it was evicted.
     """
-    on_host = _number(value, math.copysign(1, value), place)  # -0.0 equals 0.0
+    on_host = _number(value, math.copysign(1, value), place, dtype)  # -0.0 equals 0.0
     return on_host if device is _CPU else placed(on_host, device)
 
 
@@ -126,21 +126,22 @@ def device_of(operands: Sequence[Any]) -> torch.device:
 _CPU = torch.device("cpu")
 
 
-def as_arrays(operands: Sequence[Operand]) -> list[Tensor]:
-    """Return a formula's operands on one device, in types that float32 holds."""
+def as_arrays(operands: Sequence[Operand], dtype: Type = None) -> list[Tensor]:
+    """Return a formula's operands on one device, in types that float32 holds unless `dtype` is float64."""
     arrays, device = [], device_of(operands)
+    working, held = (dtype, FLOATS) if dtype is torch.float64 else (torch.float32, NARROW)
     for place, each in enumerate(operands):
         if not isinstance(each, Tensor):
-            each = number(each, device, place)
-        elif each.dtype not in NARROW and not (place and each.dtype is torch.bool):
-            each = each.float()
+            each = number(each, device, place, working)
+        elif each.dtype not in held and not (place and each.dtype is torch.bool):
+            each = each.to(working)
         arrays.append(each if device is _CPU or each.ndim else placed(each, device))
     return arrays
 
 
 def fused(formula: str, dtype: torch.dtype, *operands: Operand, out: Tensor | None = None) -> Tensor:
     """Run one of the fixed formulas, unseen by autograd."""
-    name = narrow_name(dtype)
-    name = name if out is None else narrow_name(out.dtype)
-    result: Tensor = _arithmetic(*as_arrays(operands), formula, name, out=out)
+    name = float_name(dtype)
+    name = name if out is None else float_name(out.dtype)
+    result: Tensor = _arithmetic(*as_arrays(operands, dtype), formula, name, out=out)
     return result
