@@ -53,10 +53,10 @@ test-opinfo: .venv/.installed
 	.venv/bin/python tools/compare_opinfo.py $(ARGS)
 
 find-stalls: .venv/.installed
-	.venv/bin/python tools/find_stalls.py $(ARGS)
+	.venv/bin/python benchmarks/find_stalls.py $(ARGS)
 
 find-cliffs: .venv/.installed
-	.venv/bin/python tools/find_cliffs.py $(ARGS)
+	.venv/bin/python benchmarks/find_cliffs.py $(ARGS)
 
 bench: .venv/.installed
 	.venv/bin/roundonce bench

@@ -7,16 +7,14 @@ import numpy as np
 import pytest
 import torch
 from commands import invoke
-from support import counting_tiers, to_numpy
+from support import to_numpy
 
 import roundonce as ro
-from roundonce._backends.cpu import jobs
 from roundonce._cli import workloads
 from roundonce._cli.bench import (
     benchmark,
     checking,
     compare,
-    costs,
     machine,
     networks,
     peers,
@@ -24,7 +22,7 @@ from roundonce._cli.bench import (
     report,
     rows,
 )
-from roundonce._cli.bench.data import Data, HardData
+from roundonce._cli.bench.data import Data
 from roundonce._cli.bench.sizes import SHAPES, Size
 from roundonce._cli.workload import as_float64, relative_error
 
@@ -41,7 +39,6 @@ def test_the_benchmark_measures_every_row_and_column(monkeypatch):
     monkeypatch.setattr(compare, "ROUNDS", 1)
     monkeypatch.setattr(benchmark, "DTYPES", ["bfloat16"])
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # or the peers' threads would spin while other tests run
-    monkeypatch.setattr(costs, "_START", "print(1, 2)")  # the real one compiles into an empty cache
     result = invoke("bench", "--size", "small", "--json")
     assert result.exit_code == 0
     figures = json.loads(result.stdout)
@@ -55,7 +52,7 @@ def test_the_benchmark_measures_every_row_and_column(monkeypatch):
         assert (row["float64"] is None) == (row["row"] not in rows.PRODUCT_ROWS)
         assert (row["limit"] is None) == bool(re.match(r"matmul (\d+ rows|attention)", row["row"]))
     assert all(row["ml_dtypes"] >= row["best_peer"] for row in figures["float8_casts"])
-    assert len(report.sheets(figures)) == 13
+    assert len(report.sheets(figures)) == 9
 
 
 @pytest.mark.usefixtures("_no_other_processes")
@@ -67,11 +64,6 @@ def test_the_benchmark_prints_only_the_operators_asked_for():
         "vecdot",
         "geometric",
     }
-
-
-def test_working_memory_counts_what_is_kept_between_calls():
-    strain = costs.strain("sum axis 0", SMALL)
-    assert strain.extra_bytes >= jobs.SCRATCH_BYTES
 
 
 @pytest.mark.parametrize(("option", "message"), [("--op", "has no rows"), ("--device", "cannot be used")])
@@ -108,16 +100,6 @@ def test_every_spelling_does_the_rows_work():
                 if (name, library) != ("index_put set points", "torch"):  # any of a point's values may win
                     error = relative_error(as_float64(result).reshape(exact.shape), exact)
                     assert error < (0.1 if "to float8" in name else 1e-5), (name, key)
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in rows.MAIN_ROWS if name.startswith(("sum", "mean", "seg", "tile_"))]
-)
-def test_the_benchmarks_hard_data_reaches_the_last_tier(name):
-    row = rows.MAIN_ROWS[name](HardData(SHAPES[Size.MEDIUM], "bfloat16"))
-    with counting_tiers() as counts:
-        assert not row.ours(*row.inputs).any()
-    assert sum(counts[2:]) > 0.9 * sum(counts)
 
 
 def test_the_exact_answer_keeps_terms_of_any_size_and_infinities():

@@ -1,17 +1,12 @@
 """`roundonce bench --model`, on a tiny model in a folder."""
 
 import json
-import runpy
-import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from commands import invoke
 
 from roundonce._cli.bench import model_tasks, models
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
@@ -26,20 +21,8 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.fixture
-def publish(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(ROOT / "tools")
-    shutil.copy(ROOT / "docs/benchmark.md", tmp_path)
-
-    def page_with(runs):
-        runpy.run_path(str(ROOT / "tools/publish_models.py"))["publish"](runs, tmp_path)
-        return (tmp_path / "benchmark.md").read_text("utf-8")
-
-    return page_with
-
-
 @pytest.mark.slow
-def test_each_task_is_timed_in_each_way(folder, monkeypatch, publish):
+def test_each_task_is_timed_in_each_way(folder, monkeypatch):
     seen = set()
 
     def here(task):
@@ -61,7 +44,16 @@ def test_each_task_is_timed_in_each_way(folder, monkeypatch, publish):
 
     times = {"ours": {"seconds": 2, "peak_bytes": 2**30}, "stock_float32": {"seconds": 1, "peak_bytes": None}}
     figures["rows"][0] |= times | {"stock_bfloat16": None}
-    assert "| training step | 16 | 2000 | over 180 s | 0.50 | 1024 |  |  |" in publish([figures])
+    assert next(models.cells(figures)) == [
+        "training step",
+        "16",
+        "2000",
+        "over 180 s",
+        "0.50",
+        "1024",
+        "",
+        "",
+    ]
     assert list(models.render(figures))[1].row_count == 2
 
 
@@ -69,11 +61,6 @@ def test_each_task_is_timed_in_each_way(folder, monkeypatch, publish):
 def test_a_stock_call_that_takes_too_long_is_given_up(folder, monkeypatch):
     monkeypatch.setattr(models, "PATIENCE", 0)
     assert models._measure(models.Task(str(folder), "training step", 16, "stock_bfloat16")) is None
-
-
-def test_the_docs_show_the_recorded_runs(publish):
-    runs = json.loads((ROOT / "docs/benchmark_models.json").read_text("utf-8"))
-    assert publish(runs) == (ROOT / "docs/benchmark.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize(

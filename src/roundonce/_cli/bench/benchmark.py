@@ -5,15 +5,13 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import roundonce as ro
-from roundonce._cli.bench import compare, costs, loops, machine, networks, one_thread, remotes, rows
+from roundonce._cli.bench import compare, machine, networks, one_thread, remotes, rows
 from roundonce._cli.bench.data import Data
-from roundonce._cli.bench.sizes import SHAPES, Shapes, Size, shapes_for
+from roundonce._cli.bench.sizes import DTYPES, SHAPES, Shapes, Size, shapes_for
 from roundonce._cli.display import progress
 
-DTYPES = ("bfloat16", "float16", "float32")
 
-
-def _records(results: Iterable[NamedTuple]) -> list[dict[str, Any]]:
+def records(results: Iterable[NamedTuple]) -> list[dict[str, Any]]:
     return [result._asdict() for result in results]
 
 
@@ -45,7 +43,7 @@ def run(size: Size, device: str, operators: Collection[str]) -> dict[str, Any]:
                 for name in filter(is_wanted, names):
                     say(f"{dtype} {name}")
                     figures.setdefault(section, []).extend(
-                        _records(networks.measure(name, Data(shapes, dtype), device))
+                        records(networks.measure(name, Data(shapes, dtype), device))
                     )
         if not on_host:
             return figures
@@ -58,21 +56,5 @@ def run(size: Size, device: str, operators: Collection[str]) -> dict[str, Any]:
         measure("other_shapes", "bfloat16", rows.OTHER_ROWS)
 
         say("calls on one thread")
-        figures["one_thread"] = _records(one_thread.measure(shapes, is_wanted))
-        say("small calls and loops")
-        figures["small_calls"] = _records(loops.small_calls(Data(shapes, "bfloat16"), is_wanted))
-        figures["loops"] = _records(loops.loops(Data(shapes, "bfloat16"), is_wanted))
-        say("hard data, growth and memory")
-        figures["strains"] = _records(
-            costs.strain(name, shapes) for name in filter(is_wanted, rows.MAIN_ROWS)
-        )
-        if is_wanted("matmul"):
-            say("products on other data, their growth and memory")
-            figures["product_data"] = _records(
-                each for dtype in DTYPES for each in costs.product_data(Data(shapes, dtype))
-            )
-            figures["product_growth"] = _records(costs.product_growth(shapes))
-        if not operators:
-            say("start-up")
-            figures["start_up"] = costs.start_up()._asdict()
+        figures["one_thread"] = records(one_thread.measure(shapes, is_wanted))
     return figures

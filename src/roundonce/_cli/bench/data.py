@@ -15,7 +15,7 @@ from roundonce._core.dtypes import BY_NAME
 _drawn: dict[tuple[str, int], NDArray[Any]] = {}
 
 
-def _rng(*purpose: object) -> np.random.Generator:
+def rng_for(*purpose: object) -> np.random.Generator:
     return np.random.default_rng(zlib.crc32(repr(purpose).encode()))
 
 
@@ -23,7 +23,7 @@ def _normal(dtype: str, draw: int, count: int) -> NDArray[Any]:
     """Return the start of a stream of values. It is kept, since drawing takes longer than any row."""
     if len(_drawn.get((dtype, draw), ())) < count:
         _drawn[dtype, draw] = (
-            _rng(draw).standard_normal(count, np.float32)
+            rng_for(draw).standard_normal(count, np.float32)
             if dtype == "float32"
             else _normal("float32", draw, count).astype(native_type(BY_NAME[dtype]))
         )
@@ -70,32 +70,13 @@ class Data:
 
     def mostly_zero(self, *shape: int) -> NDArray[Any]:
         values = self.normal(*shape).copy()
-        values[_rng(shape).integers(100, size=shape, dtype=np.int8) > 0] = 0
+        values[rng_for(shape).integers(100, size=shape, dtype=np.int8) > 0] = 0
         return values
 
     def uniform(self, extent: int, count: int, draw: int = 0) -> NDArray[np.int64]:
-        return _rng(extent, count, draw).integers(extent, size=count)
+        return rng_for(extent, count, draw).integers(extent, size=count)
 
     def zipf(self, extent: int, count: int) -> NDArray[np.int64]:
-        rng = _rng(extent, count)
+        rng = rng_for(extent, count)
         frequencies = 1 / (1 + rng.permutation(extent))
         return rng.choice(extent, count, p=frequencies / frequencies.sum())
-
-
-class HardData(Data):
-    """Terms span the type's whole range and cancel to 0 along every axis, which defeats the fast tiers."""
-
-    def terms(self, *shape: int, draw: int = 0) -> NDArray[Any]:
-        half = tuple(max(extent // 2, 1) for extent in shape)
-        reach = BY_NAME[self.dtype].max_exponent - 3
-        exponents = _rng(shape, draw).integers(-reach, reach, half, np.int16)
-        values = self.of_type(np.ldexp(self.single(*half, draw=draw), exponents))
-        for axis in np.flatnonzero(np.array(shape) > 1):
-            values = np.concatenate([values, -values], axis)
-        return values
-
-    def uniform(self, extent: int, count: int, draw: int = 0) -> NDArray[np.int64]:
-        return np.tile(super().uniform(extent, count // 2, draw), 2)
-
-    def zipf(self, extent: int, count: int) -> NDArray[np.int64]:
-        return np.tile(super().zipf(extent, count // 2), 2)

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from rich.table import Table
 
+from roundonce._cli.bench.sizes import DTYPES
 from roundonce._cli.display import milliseconds, new_table, percent
 
 Row: TypeAlias = dict[str, Any]
-
-_DTYPES = ("bfloat16", "float16", "float32")
 
 
 class Sheet(NamedTuple):
@@ -20,7 +19,7 @@ class Sheet(NamedTuple):
     means: list[str]
 
 
-class _Column(NamedTuple):
+class Column(NamedTuple):
     heading: str
     field: str
     show: Callable[[Any], str]
@@ -31,28 +30,24 @@ class _Column(NamedTuple):
         return value / row[self.over] if self.over and value is not None else value
 
 
-def _ratio(heading: str, field: str, over: str = "ours") -> _Column:
-    return _Column(heading, field, "{:.2f}".format, over)
+def ratio(heading: str, field: str, over: str = "ours") -> Column:
+    return Column(heading, field, "{:.2f}".format, over)
 
 
-def _microseconds(heading: str, field: str) -> _Column:
-    return _Column(heading, field, lambda seconds: f"{seconds * 1e6:.1f}")
-
-
-_TYPE = _Column("type", "dtype", str)
-_TIME = _Column("ours,\nms", "ours", milliseconds)
-_ERRORS = [_Column("our\nerror", "our_error", percent), _Column("stock\nerror", "stock_error", percent)]
-_STOCK, _CAREFUL = _ratio("stock", "stock"), _ratio("careful", "careful")
-_BEST = [_ratio("best,\nfresh", "best_peer"), _ratio("best,\nreused", "best_reusing", "ours_with_out")]
-_LIMIT = _Column("limit", "limit", "{:.0%}".format, "ours_with_out")
-_READ_LIMIT = _Column("read\nlimit", "read_limit", "{:.0%}".format, "ours_with_out")
-_NAME = _Column("best peer", "best_peer_name", str)
+_TYPE = Column("type", "dtype", str)
+_TIME = Column("ours,\nms", "ours", milliseconds)
+_ERRORS = [Column("our\nerror", "our_error", percent), Column("stock\nerror", "stock_error", percent)]
+_STOCK, _CAREFUL = ratio("stock", "stock"), ratio("careful", "careful")
+_BEST = [ratio("best,\nfresh", "best_peer"), ratio("best,\nreused", "best_reusing", "ours_with_out")]
+_LIMIT = Column("limit", "limit", "{:.0%}".format, "ours_with_out")
+_READ_LIMIT = Column("read\nlimit", "read_limit", "{:.0%}".format, "ours_with_out")
+_NAME = Column("best peer", "best_peer_name", str)
 _COMPARISON = [
     _TIME,
     *_ERRORS,
     _STOCK,
     _CAREFUL,
-    _ratio("determ.", "deterministic"),
+    ratio("determ.", "deterministic"),
     *_BEST,
     _LIMIT,
     _READ_LIMIT,
@@ -60,33 +55,20 @@ _COMPARISON = [
 ]
 _PRODUCTS = [
     _TIME,
-    _Column("ours,\nGFLOP/s", "flops", lambda rate: f"{rate / 1e9:.1f}", "ours"),
+    Column("ours,\nGFLOP/s", "flops", lambda rate: f"{rate / 1e9:.1f}", "ours"),
     *_ERRORS,
     _STOCK,
     _CAREFUL,
-    _ratio("float64", "float64"),
-    _ratio("NumKong", "numkong"),
+    ratio("float64", "float64"),
+    ratio("NumKong", "numkong"),
     *_BEST,
     _READ_LIMIT,
     _NAME,
 ]
-_FLOAT8 = [_TYPE._replace(heading="other\ntype"), _TIME, _STOCK, _ratio("ml_dtypes", "ml_dtypes"), *_BEST]
-_SMALL_CALLS = [
-    _microseconds("stock,\nµs", "stock"),
-    _ratio("on arrays\n/ stock", "ours_on_arrays", "stock"),
-    _ratio("on tensors\n/ stock", "ours_on_tensors", "stock"),
-]
-_LOOPS = [_microseconds("stock,\nµs", "stock"), _ratio("ours\n/ stock", "ours", "stock")]
-_STRAINS = [
-    _Column("normal,\nms", "normal", milliseconds),
-    _ratio("hard\n/ normal", "hard", "normal"),
-    _ratio("whole\n/ a tenth", "whole", "tenth"),
-    _Column("extra\nMB", "extra_bytes", lambda size: f"{size / 1e6:.1f}"),
-]
-_PRODUCT_DATA = [_Column(f"{dtype}\n/ normal", dtype, "{:.2f}".format) for dtype in _DTYPES]
+_FLOAT8 = [_TYPE._replace(heading="other\ntype"), _TIME, _STOCK, ratio("ml_dtypes", "ml_dtypes"), *_BEST]
 
 
-def _sheet(title: str, rows: list[Row], columns: list[_Column]) -> Sheet:
+def sheet_of(title: str, rows: list[Row], columns: list[Column]) -> Sheet:
     values = {column: [column.value(row) for row in rows] for column in columns}
     values = {column: each for column, each in values.items() if any(value is not None for value in each)}
     lines = [
@@ -101,34 +83,27 @@ def _sheet(title: str, rows: list[Row], columns: list[_Column]) -> Sheet:
     return Sheet(title, headings, lines, ["geometric mean", *means] if any(means) else [])
 
 
-def _with_a_field_per_type(rows: list[Row]) -> list[Row]:
-    merged: dict[str, Row] = {}
-    for row in rows:
-        merged.setdefault(row["row"], {"row": row["row"]})[row["dtype"]] = row["seconds"] / row["normal"]
-    return list(merged.values())
-
-
 def _side_by_side(title: str, rows: list[Row], peers: dict[str, str]) -> Sheet:
     """Give each type's ratio to each of some peers, which are by their fields."""
     merged: dict[str, Row] = {}
     for row in rows:
         own = merged.setdefault(row["row"], {"row": row["row"]})
         own |= {f"{row['dtype']} {field}": value for field, value in row.items()}
-    columns = [_Column("bfloat16,\nms", "bfloat16 ours", milliseconds)] + [
-        _ratio(f"{dtype}:\n{peer}", f"{dtype} {field}", f"{dtype} ours")
+    columns = [Column("bfloat16,\nms", "bfloat16 ours", milliseconds)] + [
+        ratio(f"{dtype}:\n{peer}", f"{dtype} {field}", f"{dtype} ours")
         for field, peer in peers.items()
-        for dtype in (_DTYPES if field == "stock" else _DTYPES[:2])
+        for dtype in (DTYPES if field == "stock" else DTYPES[:2])
     ]
-    return _sheet(title, list(merged.values()), columns)
+    return sheet_of(title, list(merged.values()), columns)
 
 
 def sheets(figures: dict[str, Any]) -> dict[str, Sheet]:
     """Return a table for each section that was measured, by its key in the figures and then any type."""
     found = {}
     for key, title, columns in [("rows", "", _COMPARISON), ("products", "Products, in ", _PRODUCTS)]:
-        for dtype in _DTYPES:
+        for dtype in DTYPES:
             if rows := [row for row in figures.get(key, ()) if row["dtype"] == dtype]:
-                found[f"{key} {dtype}"] = _sheet(title + dtype, rows, columns)
+                found[f"{key} {dtype}"] = sheet_of(title + dtype, rows, columns)
     for key, title, peers in [
         ("functions", "Functions, moments, scans and bags", {"stock": "stock"}),
         ("layers", "Layers", {"stock": "stock", "stock_float32": "stock float32"}),
@@ -136,21 +111,14 @@ def sheets(figures: dict[str, Any]) -> dict[str, Sheet]:
         if rows := figures.get(key, []):
             found[key] = _side_by_side(title, rows, peers)
     for key, title, columns in [
-        ("product_data", "Products on other data", _PRODUCT_DATA),
-        ("product_growth", "Products' growth and memory, in bfloat16", _STRAINS),
         ("float8_casts", "Casts to and from float8", [*_FLOAT8, _LIMIT, _READ_LIMIT, _NAME]),
         ("other_data", "Other data", [_TYPE, *_COMPARISON]),
         ("in_cache", "At size medium, in bfloat16", [_TIME, _STOCK, *_BEST, _NAME]),
         ("other_shapes", "Other shapes, in bfloat16", _COMPARISON),
-        ("one_thread", "On one thread", [_TYPE, _TIME, _ratio("ours\n/ stock", "ours", "stock")]),
-        ("small_calls", "A call on 300 elements", _SMALL_CALLS),
-        ("loops", "A step of a loop", _LOOPS),
-        ("strains", "Hard data, growth and memory, in bfloat16", _STRAINS),
+        ("one_thread", "On one thread", [_TYPE, _TIME, ratio("ours\n/ stock", "ours", "stock")]),
     ]:
         if rows := figures.get(key, []):
-            found[key] = _sheet(
-                title, _with_a_field_per_type(rows) if key == "product_data" else rows, columns
-            )
+            found[key] = sheet_of(title, rows, columns)
     return found
 
 
@@ -167,13 +135,6 @@ def setting(figures: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def start_up(figures: dict[str, Any]) -> str:
-    return (
-        "Start-up: {importing:.3f} s to import; a first call takes {warm_call:.2f} s with a warm cache "
-        "and {cold_call:.1f} s with a cold one."
-    ).format_map(figures["start_up"])
-
-
 def render(figures: dict[str, Any]) -> Iterator[Table | str]:
     yield f"{setting(figures)}\nUnder a peer's name is its time over ours: above 1, we are faster.\n"
     for sheet in sheets(figures).values():
@@ -184,5 +145,3 @@ def render(figures: dict[str, Any]) -> Iterator[Table | str]:
             table.add_section()
             table.add_row(*sheet.means)
         yield table
-    if "start_up" in figures:
-        yield start_up(figures)

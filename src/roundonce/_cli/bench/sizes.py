@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+DTYPES = ("bfloat16", "float16", "float32")
+
 
 class Size(StrEnum):
     SMALL = "small"

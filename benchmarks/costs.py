@@ -16,14 +16,34 @@ import roundonce as ro
 from roundonce._cli import workloads as spell
 from roundonce._cli.bench import compare
 from roundonce._cli.bench.checking import WrongResultError, check_product
-from roundonce._cli.bench.data import Data, HardData
+from roundonce._cli.bench.data import Data, rng_for
 from roundonce._cli.bench.rows import MAIN_ROWS, MOVING_ROWS, row_count
 from roundonce._cli.bench.sizes import Shapes
 from roundonce._cli.timing import race, sampler
 from roundonce._cli.workload import Workload
+from roundonce._core.dtypes import BY_NAME
 
 _DTYPE = "bfloat16"  # float16 has too little range to defeat the first tier
 _SORTED_ROWS = {"embedding_grad sorted"}  # sorting the ids would part the terms that cancel
+
+
+class HardData(Data):
+    """Terms span the type's whole range and cancel to 0 along every axis, which defeats the fast tiers."""
+
+    def terms(self, *shape: int, draw: int = 0) -> np.ndarray:
+        half = tuple(max(extent // 2, 1) for extent in shape)
+        reach = BY_NAME[self.dtype].max_exponent - 3
+        exponents = rng_for(shape, draw).integers(-reach, reach, half, np.int16)
+        values = self.of_type(np.ldexp(self.single(*half, draw=draw), exponents))
+        for axis in np.flatnonzero(np.array(shape) > 1):
+            values = np.concatenate([values, -values], axis)
+        return values
+
+    def uniform(self, extent: int, count: int, draw: int = 0) -> np.ndarray:
+        return np.tile(super().uniform(extent, count // 2, draw), 2)
+
+    def zipf(self, extent: int, count: int) -> np.ndarray:
+        return np.tile(super().zipf(extent, count // 2), 2)
 
 
 class Strain(NamedTuple):

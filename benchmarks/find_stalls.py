@@ -3,7 +3,7 @@
 Each operator's samples are stretched along one axis or by one argument at a time, and filled with positive
 values. They run forward and backward under `watch`, which measures each kernel against float64.
 
-    python tools/find_stalls.py [PATTERN]
+    python benchmarks/find_stalls.py [PATTERN]
 """
 
 import itertools

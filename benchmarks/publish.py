@@ -1,4 +1,4 @@
-"""Puts a run of `roundonce bench --json` into the docs, and prints the README's headline figures."""
+"""Puts a run of `record.py` into the README, the docs and `rows.md`."""
 
 import argparse
 import json
@@ -7,11 +7,11 @@ import statistics
 from pathlib import Path
 
 from chart import chart
+from record import further_sheets
 
 from roundonce._cli.bench import report
+from roundonce._cli.bench.sizes import DTYPES
 
-DTYPES = ("bfloat16", "float16", "float32")
-MARKED = re.compile(r"(<!-- figures: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 # Each is a section of the figures, a label, and the fields that hold a peer's time and ours.
 HEADLINES = [
     ("products", "Products: stock PyTorch", "stock", "ours"),
@@ -27,9 +27,14 @@ HEADLINES = [
     ("rows", "Other operators: the best peer, with memory reused", "best_reusing", "ours_with_out"),
     ("in_cache", "Other operators: the best peer, on arrays that fit the cache", "best_peer", "ours"),
 ]
+IN_THE_README = [each for each in HEADLINES if each[2] == "stock" or each[:3:2] == ("rows", "best_peer")]
 AGAINST_THE_BEST = [("best_peer", "ours"), ("best_reusing", "ours_with_out")]
 LOSS = 0.9  # a smaller gap is within the noise
 SUSPICIOUS_LEAD = 2
+START_UP = (
+    "The import takes {importing:.3f} s. A first call takes {warm_call:.2f} s with a warm cache, "
+    "and {cold_call:.1f} s with a cold one."
+)
 
 
 def markdown(headings, lines):
@@ -47,13 +52,13 @@ def ratio(row, theirs, ours):
     return row[theirs] / row[ours] if row.get(theirs) else None
 
 
-def headlines(figures):
+def headlines(figures, chosen):
     def mean(section, dtype, *fields):
         ratios = [ratio(row, *fields) for row in figures.get(section, ()) if row["dtype"] == dtype]
         return f"{statistics.geometric_mean(filter(None, ratios)):.2f}" if any(ratios) else ""
 
     lines = [
-        [label, *(mean(section, dtype, *fields) for dtype in DTYPES)] for section, label, *fields in HEADLINES
+        [label, *(mean(section, dtype, *fields) for dtype in DTYPES)] for section, label, *fields in chosen
     ]
     return markdown(["times faster than", *DTYPES], [line for line in lines if any(line[1:])])
 
@@ -70,48 +75,57 @@ def against_the_best(figures, is_listed):
     return markdown(["row", *DTYPES], cells) if cells else "None."
 
 
-def blocks(figures):
-    """Return what goes between each pair of markers."""
-    found = {
-        "setting": report.setting(figures),
-        "headlines": headlines(figures),
-        "losses": against_the_best(figures, lambda ratio: ratio < LOSS),
-    }
-    for key, sheet in report.sheets(figures).items():
+def every_row(figures):
+    yield "# Every row of the benchmark"
+    yield "`publish.py` writes this page, and [the method](../docs/benchmark.md#method) explains it."
+    yield report.setting(figures)
+    for sheet in (report.sheets(figures) | further_sheets(figures)).values():
         means = [[f"**{cell}**" if cell else "" for cell in sheet.means]] if sheet.means else []
-        found[key] = markdown(sheet.headings, sheet.lines + means)
-    if "start_up" in figures:
-        found["start_up"] = report.start_up(figures)
-    return found
+        yield f"## {sheet.title}"
+        yield markdown(sheet.headings, sheet.lines + means)
 
 
-def publish(figures, docs):
-    page, found = (docs / "benchmark.md").read_text("utf-8"), blocks(figures)
-    if unplaced := found.keys() - {match[2] for match in MARKED.finditer(page)}:
-        raise SystemExit(f"benchmark.md has no markers for: {', '.join(sorted(unplaced))}")
-    page = MARKED.sub(lambda match: f"{match[1]}\n{found.get(match[2], 'Not measured.')}\n\n{match[3]}", page)
-    (docs / "benchmark.md").write_text(page, "utf-8")
-    (docs / "benchmark.svg").write_text(chart(figures), "utf-8")
-    (docs / "benchmark.json").write_text(json.dumps(figures, indent=1) + "\n", "utf-8")
-    print(
-        found["setting"],
-        "Geometric means:",
-        found["headlines"],
-        f"Rows at under {LOSS} of the best peer's speed (fresh results / memory reused):",
-        found["losses"],
-        f"Rows over {SUSPICIOUS_LEAD} times ahead of the best peer, for which to seek a better spelling:",
-        against_the_best(figures, lambda ratio: ratio > SUSPICIOUS_LEAD),
-        sep="\n\n",
-    )
+def fill(path, blocks):
+    """Put each block between its markers in a page."""
+    page = path.read_text("utf-8")
+    for name, block in blocks.items():
+        before, marker, rest = page.partition(f"<!-- figures: {name} -->\n")
+        if "<!-- end -->" not in rest:
+            raise SystemExit(f"{path} has no markers for {name}")
+        page = f"{before}{marker}\n{block}\n\n{rest[rest.index('<!-- end -->') :]}"
+    path.write_text(page, "utf-8")
+
+
+def keep(recorded, path):
+    path.write_text(json.dumps(recorded, indent=1) + "\n", "utf-8")
+
+
+def publish(runs, root):
+    [figures] = runs
+    blocks = {
+        "setting": report.setting(figures),
+        "headlines": headlines(figures, HEADLINES),
+        "losses": against_the_best(figures, lambda ratio: ratio < LOSS),
+        "start_up": START_UP.format_map(figures["start_up"]) if "start_up" in figures else "Not measured.",
+    }
+    fill(root / "docs/benchmark.md", blocks)
+    fill(root / "README.md", {"operators": f"{blocks['setting']}\n\n{headlines(figures, IN_THE_README)}"})
+    (root / "docs/benchmark.svg").write_text(chart(figures), "utf-8")
+    (root / "benchmarks/rows.md").write_text("\n\n".join(every_row(figures)) + "\n", "utf-8")
+    keep(figures, root / "benchmarks/operators.json")
+    print(f"Rows over {SUSPICIOUS_LEAD} times ahead of the best peer, for which to seek a better spelling:\n")
+    print(against_the_best(figures, lambda ratio: ratio > SUSPICIOUS_LEAD))
+
+
+def main(publish, description, count):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("run", type=Path, nargs=count, help="a file that holds what a run printed")
+    try:
+        runs = [json.loads(path.read_text("utf-8")) for path in parser.parse_args().run]
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read a run: {error}")
+    publish(runs, Path(__file__).parents[1])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, help="what `roundonce bench --json` printed")
-    parser.add_argument("--docs", type=Path, default=Path(__file__).parents[1] / "docs")
-    arguments = parser.parse_args()
-    try:
-        recorded = json.loads(arguments.figures.read_text("utf-8"))
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot read {arguments.figures}: {error}")
-    publish(recorded, arguments.docs)
+    main(publish, __doc__, 1)

@@ -33,7 +33,7 @@ class Loop(NamedTuple):
     stock: float
 
 
-def small_calls(data: Data, is_wanted: Callable[[str], bool]) -> Iterator[SmallCall]:
+def small_calls(data: Data) -> Iterator[SmallCall]:
     x, ids = data.normal(5, 6, 10), data.uniform(5, 5)
     rows = [
         spell.cast(x, "float32"),
@@ -45,7 +45,7 @@ def small_calls(data: Data, is_wanted: Callable[[str], bool]) -> Iterator[SmallC
         spell.index_put(x, [ids], x.copy(), accumulate=True),
         spell.matmul(x.reshape(5, 60), x.reshape(5, 60).copy().T),
     ]
-    for row in filter(lambda row: is_wanted(row.operator), rows):
+    for row in rows:
         tensors = row.tensors()
         calls = {
             "arrays": functools.partial(row.ours, *row.inputs),
@@ -92,10 +92,8 @@ def _run_through(step: Callable[[Any], Any], arguments: list[Any]) -> None:
         step(argument)
 
 
-def loops(data: Data, is_wanted: Callable[[str], bool]) -> Iterator[Loop]:
+def loops(data: Data) -> Iterator[Loop]:
     for name, (arguments, ours, stock) in _steps(data).items():
-        if not is_wanted(name):
-            continue
         arguments = list(arguments)
         pairs = [(ours(each), stock(each)) for each in arguments]
         distinct = {id(pair[0]): pair for pair in pairs}  # a step in place returns the same table each time
