@@ -299,6 +299,19 @@ def stashed(key: str) -> Any:
     return _get_stashed(key)[0] if _is_stashed(key) else None
 
 
+# The compiler's hook on new frames, which this returns as it sets another.
+swap_frame_hook = _needed("torch._C._dynamo.eval_frame.set_eval_frame", "patch, watch and reproducible")
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """Keep the compiler from tracing a function's own frame."""
+    lazy.module("torch._dynamo.eval_frame").skip_code(function.__code__)
+
+
+def redispatcher(operator: Any) -> Callable[..., Any]:
+    return getattr(getattr(operator, "_handle", None), "redispatch_boxed", operator.redispatch)  # type: ignore[no-any-return]
+
+
 FOR_THREAD_STATE = (_stash, _is_stashed, _get_stashed)
 FOR_PATCH = (
     get_kernel,
@@ -307,7 +320,7 @@ FOR_PATCH = (
     index_put_kernel,
     *(current_node, current_backward_pass, convolution_backend),
     *(set_grad_enabled, dispatch_key, key_of_device, has_kernel, operator_names),
-    tree_leaves,
+    *(tree_leaves, swap_frame_hook),
     *FOR_THREAD_STATE,
 )
 FOR_WATCH = (*FOR_PATCH, next_node_number, _node_number)

@@ -15,20 +15,20 @@ from roundonce._dispatch.settings import DEFAULTS, applying, current_settings, o
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_KEY = "roundonce.settings"
+SETTINGS_KEY = "roundonce.settings"
 
 
 def _publish() -> None:
     if not torch.compiler.is_dynamo_compiling():
         settings = current_settings()
-        torch_private.stash(_KEY, None if settings is DEFAULTS else settings)
+        torch_private.stash(SETTINGS_KEY, None if settings is DEFAULTS else settings)
 
 
 def inheriting(
     function: Callable[Arguments, Result], *args: Arguments.args, **keywords: Arguments.kwargs
 ) -> Result:
     """Call a function under this thread's settings or, if it has none, those of its backward pass."""
-    if current_settings() is DEFAULTS and (settings := torch_private.stashed(_KEY)):
+    if current_settings() is DEFAULTS and (settings := torch_private.stashed(SETTINGS_KEY)):
         with applying(settings):
             return function(*args, **keywords)
     return function(*args, **keywords)

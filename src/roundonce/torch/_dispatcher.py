@@ -23,8 +23,14 @@ from torch import Tensor
 
 from roundonce._arrays import torch as frontend
 from roundonce._arrays import torch_private
-from roundonce._arrays.torch_private import saved_tensor_hooks, set_grad_enabled, without_torch_function
-from roundonce._dispatch.autograd_threads import inheriting
+from roundonce._arrays.torch_private import (
+    saved_tensor_hooks,
+    set_grad_enabled,
+    stashed,
+    swap_frame_hook,
+    without_torch_function,
+)
+from roundonce._dispatch.autograd_threads import SETTINGS_KEY, inheriting
 from roundonce.torch import _operators
 from roundonce.torch._operators import BEFORE_BACKEND, BEFORE_TRANSFORMS, COMPOSITE, Remembered
 from roundonce.torch._pausing import is_paused
@@ -35,7 +41,6 @@ _Chain: TypeAlias = tuple[tuple[int, Override], ...]
 PATCH, REPRODUCIBLE, WATCH, CHIP = 1, 2, 4, 8  # the layers; a call meets the last first
 _EVERY_LAYER = PATCH | REPRODUCIBLE | WATCH | CHIP
 _CHANGING = PATCH | REPRODUCIBLE  # the others only look, and so go on in a pause
-_NOTHING: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 _NUMBERS = (float, int, bool, complex)
 
 
@@ -99,7 +104,7 @@ def _taking_numbers(call: Callable[[], Any]) -> Any:
 
 def _is_kernels_worker() -> bool:
     """Tell, in a slot, whether this is a thread that a kernel has shared its work with. It runs no Python."""
-    return sys._getframe(2).f_back is None and torch_private.current_backward_pass() < 0
+    return sys._getframe(1).f_back is None and torch_private.current_backward_pass() < 0
 
 
 @contextlib.contextmanager
@@ -135,6 +140,13 @@ def _packing_as_the_caller(muted: int) -> contextlib.AbstractContextManager[None
     return torch.autograd.graph.saved_tensors_hooks(packing, unpack)
 
 
+def _within(
+    context: contextlib.AbstractContextManager[None], run: Callable[..., Any], /, *args: Any, **keywords: Any
+) -> Any:
+    with context:
+        return run(*args, **keywords)
+
+
 class _Slot:
     """One operator's entry under one dispatch key."""
 
@@ -147,6 +159,7 @@ class _Slot:
         self._is_kernel = not (key.startswith("Autograd") or key == BEFORE_TRANSFORMS or is_composite)
         self._own_key = torch_private.dispatch_key(key)
         self._library = torch_private.bare_library("IMPL", self._operator.namespace, "", __file__, 0)
+        self._redispatcher = torch_private.redispatcher(self._operator)
         self._entry = partial(_eager_entry(), self)
         self._replaces = key == BEFORE_TRANSFORMS or not (key == BEFORE_BACKEND or is_composite)
         self._original: Callable[..., Any] = (
@@ -174,35 +187,41 @@ class _Slot:
         return self._replaced.call_boxed(keys, *args, **keywords)
 
     def _redispatch(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
-        return self._operator.redispatch(keys.remove(self._own_key), *args, **keywords)
+        return self._redispatcher(keys.remove(self._own_key), *args, **keywords)
 
     def _spell_out(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
         return torch_private.call_kernel(self._operator, _key(COMPOSITE), *args, **keywords)
 
     def enter(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
-        outer = muted = _thread.muted
-        if muted == _EVERY_LAYER:
-            return self._to_pytorch(keys, args, keywords)
-        if _is_kernels_worker():
-            muted |= _EVERY_LAYER if _paused_kernels else _EVERY_LAYER & ~REPRODUCIBLE
-        if _followers and _followers[0].stamp != _stamp():
-            _catch_up()
-        if self._key == BEFORE_TRANSFORMS and (autocast := next(filter(keys.has, _autocast_keys()), None)):
-            # It would have its turn after the transforms, and so after us. It calls the operator again.
-            keys = (keys & torch_private.keys_after(autocast)).add(autocast)
-            return self._operator.redispatch(keys, *args, **keywords)
-        tracks, around = torch.is_grad_enabled(), _NOTHING
-        if is_paused():
-            muted |= _CHANGING
-            around = _counted_as_paused() if self._is_kernel else around
-        if tracks and not self._is_kernel and saved_tensor_hooks():
-            around = _packing_as_the_caller(outer)
+        """Every intercepted call runs this, so the usual one takes as few steps as it can."""
+        hook, outer, tracks = swap_frame_hook(None), _thread.muted, torch.is_grad_enabled()
         try:
-            with around, without_torch_function():
-                return inheriting(self._pass_on, self.chain, keys, muted, tracks, *args, **keywords)
+            if outer == _EVERY_LAYER or (len(chain := self.chain) == 1 and outer & chain[0][0]):
+                return self._to_pytorch(keys, args, keywords)
+            if _followers and _followers[0].stamp != _stamp():
+                _catch_up()
+            muted, run = outer, self._pass_on
+            if _is_kernels_worker():
+                muted |= _EVERY_LAYER if _paused_kernels else _EVERY_LAYER & ~REPRODUCIBLE
+            if self._key == BEFORE_TRANSFORMS and (
+                autocast := next(filter(keys.has, _autocast_keys()), None)
+            ):
+                # It would have its turn after the transforms, and so after us. It calls the operator again.
+                keys = (keys & torch_private.keys_after(autocast)).add(autocast)
+                return self._redispatcher(keys, *args, **keywords)
+            if is_paused():
+                muted |= _CHANGING
+                run = _counted_as_paused()(run) if self._is_kernel else run
+            if tracks and not self._is_kernel and saved_tensor_hooks():
+                run = partial(_within, _packing_as_the_caller(outer), run)
+            if stashed(SETTINGS_KEY):
+                run = partial(inheriting, run)
+            with without_torch_function():
+                return run(self.chain, keys, muted, tracks, *args, **keywords)
         finally:
             _thread.muted = outer
             set_grad_enabled(tracks)
+            swap_frame_hook(hook)
 
     def _pass_on(
         self, chain: _Chain, keys: Any, muted: int, tracks: bool, /, *args: Any, **keywords: Any
@@ -232,7 +251,8 @@ class _Slot:
 
 @cache
 def _eager_entry() -> Callable[..., Any]:
-    return torch.compiler.disable(_Slot.enter)  # type: ignore[no-untyped-call, no-any-return]
+    torch_private.hide_from_compiler(_Slot.enter)
+    return _Slot.enter
 
 
 _slots: dict[tuple[str, str], _Slot] = {}  # those that are registered

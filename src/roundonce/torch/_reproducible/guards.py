@@ -5,6 +5,7 @@ from typing import Any
 
 from roundonce._arrays.torch_private import has_kernel
 from roundonce.torch._dispatcher import Override
+from roundonce.torch._operators import written
 from roundonce.torch._reproducible.machines import on_known_machines
 from roundonce.torch._reproducible.overlaps import reading_first
 from roundonce.torch._table import casts, entry_of, spellings
@@ -14,6 +15,7 @@ _CASTING: dict[str, Override] = {
     **dict.fromkeys(["copy_", "fill_.Tensor"], casts.copying),
     **dict.fromkeys(["cat", "_stack"], casts.joining),
 }
+_READING_NO_NUMBER = ("aten::zero_", "aten::neg")
 
 
 def _proceeding(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
@@ -31,9 +33,10 @@ def _with_casts_pinned(name: str, override: Override) -> Override:
 def guarded(name: str, override: Override | None) -> Override | None:
     """None stands for PyTorch's own kernel. One that is written in other operators is guarded in those."""
     stock, casting = entry_of(name).stock, next(filter(None, map(_CASTING.get, spellings(name))), None)
-    if not (override or casting) and (
-        Stock.COMPUTES_NOTHING in stock or not (has_kernel(name, "CPU") or has_kernel(name, "CUDA"))
-    ):
-        return None
+    if not (override or casting):
+        only_moves = Stock.ROUNDS_NOTHING in stock and Stock.NARROWS not in stock and not written(name)
+        is_spelled_out = not (has_kernel(name, "CPU") or has_kernel(name, "CUDA"))
+        if only_moves or is_spelled_out or Stock.COMPUTES_NOTHING in stock or name in _READING_NO_NUMBER:
+            return None
     override = casting or _with_casts_pinned(name, override or _proceeding)
     return on_known_machines(name, reading_first(name, override, Stock.FILLS in stock))

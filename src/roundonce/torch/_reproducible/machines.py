@@ -52,6 +52,15 @@ def on_known_machines(name: str, override: Override) -> Override:
     is_copy, grain = name == "aten::copy_", _GRAIN // 16 if spellings(name)[2] in _FINE_GRAINED else _GRAIN
 
     def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        if _SMALLEST_NORMAL / 2 and "out" not in keywords:
+            is_sound = torch.get_num_threads() <= _thread.sound_workers
+            for each in args:
+                if type(each) is list or (
+                    isinstance(each, Tensor) and not (each.is_cpu and (is_sound or each.numel() <= grain))
+                ):
+                    break
+            else:  # the usual call
+                return override(proceed, *args, **keywords)
         tensors = []
         for each in (*args, *keywords.values()):
             if isinstance(each, Tensor):

@@ -56,6 +56,20 @@ def _apart(out: Tensor, span: _Span, is_elementwise: bool, source: Any) -> Any:
     return source if is_elementwise and _is_same(source, out) else source.clone()
 
 
+def _is_plainly_apart(out: Any, *others: object) -> bool:
+    """A quick test for the usual call in place."""
+    try:
+        start = out.data_ptr()
+        for each in others:
+            if type(each) is list or (
+                isinstance(each, Tensor) and each.data_ptr() < start + out.nbytes and _span(each)[1] > start
+            ):
+                return False
+        return bool(out.is_contiguous())
+    except (AttributeError, RuntimeError):  # it is a list, or has no storage
+        return False
+
+
 def reading_first(name: str, override: Override, writes_one_value: bool) -> Override:
     """Copy each source that the call could overwrite."""
     written = _operators.written(name)
@@ -65,6 +79,8 @@ def reading_first(name: str, override: Override, writes_one_value: bool) -> Over
     is_elementwise = torch.Tag.pointwise in _operators.operator(name).tags or name == "aten::copy_"
 
     def reading(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        if places == (0,) and args and _is_plainly_apart(*args, *keywords.values()):
+            return override(proceed, *args, **keywords)
         for place, key in written:
             out = args[place] if place < len(args) else keywords.get(key)
             if not _is_dense(out) or out.is_meta:

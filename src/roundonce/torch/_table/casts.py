@@ -173,6 +173,8 @@ def with_result_rounded_once(name: str, override: Override) -> Override:
         out = args[place] if place < len(args) else keywords.get(key)
         if not isinstance(out, Tensor) or out.dtype not in _SHORT:
             return override(proceed, *args, **keywords)
+        if {getattr(each, "dtype", out.dtype) for each in args} == {out.dtype}:  # the usual call
+            return override(proceed, *args, **keywords)
         dtype = _common_type([each for each in args if isinstance(each, Tensor)])
         if not is_open(dtype, out.dtype) or not has_memory(out):
             return override(proceed, *args, **keywords)
