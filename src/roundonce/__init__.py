@@ -25,6 +25,7 @@ from roundonce._ops import reductions as _reductions
 from roundonce._ops import scans as _scans
 from roundonce._ops import scatters as _scatters
 from roundonce._ops import segments as _segments
+from roundonce._ops import stepwise as _stepwise  # noqa: F401
 from roundonce._ops import tile as _tile
 from roundonce._ops.layers import dropping as _dropping  # noqa: F401
 from roundonce.errors import FallbackWarning, UnsupportedError

@@ -21,6 +21,7 @@ from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
 from roundonce._ops.powers import PowWithScalar
 from roundonce._ops.scaled import ScaledContraction
+from roundonce._ops.stepwise import Stepwise
 from roundonce.testing._cases.record import internal
 
 # Each takes data of shape (n, 3), and n ids below 3.
@@ -77,6 +78,7 @@ def op_calls():
         internal(ScaledContraction)(x, x, x[0], "float32", (0, 1), (0, 1), (1,), (3,), "matmul", 3.0, 2.0)
         internal(AvgPool)(x, (2,), (2,), (1,), (0,), True, 0, "float32").sum().backward()
         internal(Pointwise)((x, x), "huber_loss", (1.0,), (), tuple(x.shape), "float32")
+        internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")
         internal(DroppingAttention)(x, x, x, None, True, None, ids > 0, 1.5).sum().backward()

@@ -326,6 +326,11 @@ class _Follower:
 _followers: list[_Follower] = []
 
 
+def is_observed() -> bool:
+    """Tell whether a layer that only looks is waiting for kernels' calls."""
+    return any(not each.layer & _CHANGING for each in _followers)
+
+
 def _stamp() -> int:
     """New operators come with an import, a loaded library, or a definition in Python."""
     return len(sys.modules) + len(torch.ops.loaded_libraries) + len(torch_private.PYTHON_DEFINITIONS)

@@ -34,7 +34,7 @@ def laid_out_as_query(result: Tensor, query: Tensor) -> Tensor:
     return torch.empty_like(query).copy_(result) if is_fused and not query.is_contiguous() else result
 
 
-def _has_storage(grad: Tensor) -> bool:
+def has_storage(grad: Tensor) -> bool:
     """A batch of gradients, as in a vectorised Jacobian, looks like a single one in all else."""
     try:
         grad.untyped_storage()
@@ -66,7 +66,7 @@ class _Recorded(torch.autograd.Function):
         operation = abstract.with_arrays(context.saved_tensors)
         is_recorded = torch.is_grad_enabled()
         with applying(settings):
-            if is_recorded or not _has_storage(grad):
+            if is_recorded or not has_storage(grad):
                 with torch.enable_grad():
                     arrays = {name: array.view_as(array) for name, array in operation.named_arrays()}
                     result = again(operation.with_arrays(arrays.values()))

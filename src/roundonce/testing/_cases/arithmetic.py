@@ -6,11 +6,13 @@ from roundonce._ops.draws import FIXED_TYPES, PARAMETER_COUNTS, Draw
 from roundonce._ops.optimisers import NUMBER_COUNTS, OptimiserStep
 from roundonce._ops.pointwise import OPERAND_COUNTS, Pointwise, pointwise
 from roundonce._ops.pointwise.arithmetic import ON_ROWS
+from roundonce._ops.stepwise import RULES, Stepwise, StepwiseGrad, arrays_read, rules_for
 from roundonce.testing._cases.functions import sixteenths
 from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._generator import Case, CaseGenerator
 
 _pointwise, _optimiser_step, _draw = internal(Pointwise), internal(OptimiserStep), internal(Draw)
+_stepwise, _stepwise_grad = internal(Stepwise), internal(StepwiseGrad)
 
 
 def _formula(make: CaseGenerator) -> Case:
@@ -27,6 +29,21 @@ def _formula(make: CaseGenerator) -> Case:
         place, change = make.pick([0, count - 1]), make.data(shape, make.narrow_type())
         operation = operation.by(place, change, operands[place])
     return Case(_pointwise, tuple(vars(operation).values()), {})
+
+
+def _call(make: CaseGenerator) -> Case:
+    make.at_most(200)
+    name, shape = make.pick([*RULES]), make.shape(make.pick([1, 2]))
+    operands = tuple([make.data(shape) for _ in RULES[name]])
+    return Case(_stepwise, (operands, name, 1.5, make.narrow_type()), {})
+
+
+def _gradient(make: CaseGenerator) -> Case:
+    make.at_most(200)
+    name, number, shape = make.pick([*RULES]), make.pick([1.5, 2.0, 3.0]), make.shape(make.pick([1, 2]))
+    place, rule = make.pick([(place, rule) for place, rule in enumerate(rules_for(name, number)) if rule])
+    arrays = tuple([make.data(shape) for _ in arrays_read(rule)])
+    return Case(_stepwise_grad, (arrays, name, number, place, (), make.broadcastable(shape)), {})
 
 
 def _step(make: CaseGenerator) -> Case:
@@ -47,6 +64,8 @@ def _distribution(make: CaseGenerator) -> Case:
 
 
 _PRODUCT = Form(_pointwise, lambda x, _: ((x, x), "mul", (), (), x.shape, x.dtype.name), data=sixteenths)
+_SQUARE = Form(_stepwise, lambda x, _: ((x, x), "mul", 0.0, x.dtype.name), data=sixteenths)
+_SLOPE = Form(_stepwise_grad, lambda x, _: ((x, x), "mul", 0.0, 0, (), x.shape), data=sixteenths)
 _DESCENT = Form(
     _optimiser_step, lambda x, _: (x, x, None, None, x, (x[-1, 0, ...],) * 5, "sgd", ()), data=sixteenths
 )
@@ -56,6 +75,8 @@ _WAITS = Form(
 
 RECORDS = [
     Record("pointwise", _formula, [_PRODUCT], has_meaning=False),
+    Record("stepwise", _call, [_SQUARE], has_meaning=False),
+    Record("stepwise_grad", _gradient, [_SLOPE], has_meaning=False),
     Record("optimiser_step", _step, [_DESCENT], has_meaning=False),
     Record("draw", _distribution, [_WAITS], has_meaning=False),
 ]

@@ -10,6 +10,7 @@ from roundonce.torch import _operators
 from roundonce.torch._dispatcher import Override
 from roundonce.torch._refusing import declined, refusing, tensors_in
 from roundonce.torch._reproducible.guards import guarded
+from roundonce.torch._reproducible.machines import on_known_machines
 from roundonce.torch._table import casts, entry_of, spellings
 from roundonce.torch._table.entries import Stock
 from roundonce.torch._table.operands import INTEGERS
@@ -93,4 +94,5 @@ def for_factories() -> dict[str, Override]:
 @functools.cache
 def before_autograd() -> dict[str, Override]:
     kernels = [name for name in _built_in() if not _operators.is_composite(name) and not name.endswith("out")]
-    return {name: lowered(name, each) for name in kernels if (each := entry_of(name).whole)}
+    found = {name: lowered(name, each) for name in kernels if (each := entry_of(name).whole)}
+    return {name: on_known_machines(name, each) for name, each in found.items()}

@@ -29,6 +29,7 @@ from roundonce.torch._table import (
     sampling,
     scatters,
     sparse,
+    stepwise,
     stock,
     widened,
 )
@@ -56,6 +57,7 @@ _FAMILIES = (
     sampling,
     scatters,
     sparse,
+    stepwise,
     stock,
     widened,
 )
