@@ -15,6 +15,7 @@ from roundonce._ops import convolutions as _convolutions
 from roundonce._ops import draws as _draws  # noqa: F401
 from roundonce._ops import embedding as _embedding
 from roundonce._ops import functions as _functions
+from roundonce._ops import grid_sampling as _grid_sampling  # noqa: F401
 from roundonce._ops import index_put as _index_put
 from roundonce._ops import moments as _moments
 from roundonce._ops import optimisers as _optimisers  # noqa: F401
@@ -22,6 +23,7 @@ from roundonce._ops import pointwise as _pointwise  # noqa: F401
 from roundonce._ops import powers as _powers
 from roundonce._ops import products as _products
 from roundonce._ops import reductions as _reductions
+from roundonce._ops import resizing as _resizing  # noqa: F401
 from roundonce._ops import scans as _scans
 from roundonce._ops import scatters as _scatters
 from roundonce._ops import segments as _segments

@@ -15,11 +15,13 @@ from roundonce._autograd.torch_ops import OPS
 from roundonce._ops.average_pooling import AvgPool
 from roundonce._ops.base.operation import OPERATIONS, Operation
 from roundonce._ops.draws import Draw
+from roundonce._ops.grid_sampling import GridSample
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.moments import Spread
 from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
 from roundonce._ops.powers import PowWithScalar
+from roundonce._ops.resizing import Resize
 from roundonce._ops.scaled import ScaledContraction
 from roundonce._ops.stepwise import Stepwise
 from roundonce.testing._cases.record import internal
@@ -77,6 +79,8 @@ def op_calls():
         internal(Spread)(x, (0,), False, 1, "float32", "var")
         internal(ScaledContraction)(x, x, x[0], "float32", (0, 1), (0, 1), (1,), (3,), "matmul", 3.0, 2.0)
         internal(AvgPool)(x, (2,), (2,), (1,), (0,), True, 0, "float32").sum().backward()
+        internal(Resize)(x, (2,), "linear", False, False, (0.0,), False, "float32")
+        internal(GridSample)(x[None], x[None, :, :1], None, "", "linear", "zeros", False, "float32")
         internal(Pointwise)((x, x), "huber_loss", (1.0,), (), tuple(x.shape), "float32")
         internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())

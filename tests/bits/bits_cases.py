@@ -10,6 +10,8 @@ import torch
 from torch.nn import functional as F
 
 import roundonce as ro
+from roundonce._ops.resizing import Resize
+from roundonce.testing._cases.record import internal
 
 aten = torch.ops.aten
 SIGNED = ["exp", "expm1", "tanh", "sigmoid", "erf", "sin", "cos"]
@@ -49,6 +51,13 @@ def empty(d):
 def nearest_backward(d, prefix):
     kernels = {rank: getattr(aten, f"{prefix}{rank}d_backward") for rank in (1, 2, 3)}
     return [kernel(d.constant(2, 2, *[7] * n), [7] * n, [2, 2, *[3] * n]) for n, kernel in kernels.items()]
+
+
+def lanczos(x, size):
+    """Older releases lack this mode."""
+    if hasattr(aten, "_upsample_lanczos2d_aa"):
+        return F.interpolate(x, size, mode="lanczos", antialias=True)
+    return internal(Resize)(x, size, "lanczos", True, False, (0.0, 0.0), False, x.dtype)
 
 
 def fractional_backward(d, rank):
@@ -264,6 +273,35 @@ SPATIAL = {
     "fractional_max_pool_backward": lambda d: [fractional_backward(d, rank) for rank in (2, 3)],
     "upsample_nearest_backward": lambda d: nearest_backward(d, "upsample_nearest"),
     "upsample_nearest_backward:exact": lambda d: nearest_backward(d, "_upsample_nearest_exact"),
+    "interpolate": lambda d: [
+        F.interpolate(d(2, 2, *[5] * rank), (3, 11, 7)[:rank], mode=mode)
+        for rank, linear in enumerate(["linear", "bilinear", "trilinear"], 1)
+        for mode in ("nearest", "nearest-exact", linear)
+    ],
+    "interpolate:bicubic": lambda d: F.interpolate(
+        d(2, 3, 5, 9), (11, 4), mode="bicubic", align_corners=True
+    ),
+    "interpolate:antialias": lambda d: [
+        F.interpolate(d(2, 3, 5, 19), (11, 4), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")
+    ],
+    "interpolate:lanczos": lambda d: lanczos(d(2, 3, 5, 19), (11, 4)),
+    "interpolate:uint8": lambda d: F.interpolate(
+        d.ids(256, 2, 3, 5, 19).byte(), 7, mode="bicubic", antialias=True
+    ),
+    "grid_sample": lambda d: [
+        F.grid_sample(d(2, 3, 5, 7), d(2, 4, 6, 2), mode, padding, False)
+        for mode, padding in [("bilinear", "zeros"), ("nearest", "border"), ("bicubic", "reflection")]
+    ],
+    "grid_sample:3d": lambda d: F.grid_sample(d(2, 2, 3, 5, 4), d(2, 2, 4, 3, 3), align_corners=True),
+    "affine_grid": lambda d: F.affine_grid(d(2, 2, 3), (2, 1, 5, 7), False),
+    "max_unpool": lambda d: [
+        F.max_unpool2d(d(2, 3, 4, 5), d.ids(9, 2, 3, 4, 5), 2),
+        F.max_unpool3d(d(2, 3, 4, 5), d.ids(9, 2, 3, 4, 5), 2),
+    ],
+    "fractional_max_pool": lambda d: [
+        F.fractional_max_pool2d(d(2, 3, 9, 7), 2, 4),
+        F.fractional_max_pool3d(d(2, 3, 9, 7, 6), 2, 4),
+    ],
     "adaptive_max_pool3d": lambda d: F.adaptive_max_pool3d(d(2, 4, 5, 7), 3),
 }
 

@@ -24,6 +24,7 @@ LAYERS = """
     threshold cross_entropy nll_loss mse_loss l1_loss huber_loss smooth_l1_loss soft_margin_loss kl_div
     binary_cross_entropy binary_cross_entropy_with_logits scaled_dot_product_attention
     conv1d conv2d conv_transpose1d conv_transpose2d avg_pool2d avg_pool3d adaptive_avg_pool2d max_pool2d
+    interpolate grid_sample max_unpool2d
 """
 NAMES = [*OPERATORS.split(), *(f"nn.functional.{name}" for name in LAYERS.split())]
 MOST_ELEMENTS, MOST_SAMPLES, MOST_DRAWN = 3000, 3, 30

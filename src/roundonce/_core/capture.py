@@ -56,7 +56,7 @@ current = _Current()
 
 def allocated(view: View) -> View:
     """Note a new array that only kernels will write."""
-    if current.capture:
+    if current.capture and not current.capture.is_spoiled:
         current.capture.allocations.append(view)
     return view
 

@@ -1,5 +1,6 @@
 """Average pooling and its gradient. Both sum boxes of an array, and copy no windows."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roundonce._core.arguments import Shape
+from roundonce._core.dtypes import DType
 from roundonce._core.formulas import Value
 from roundonce._core.plans import Reduce
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
@@ -66,7 +68,14 @@ def _runs(starts: Integers, stops: Integers, period: int) -> list[_Run]:
     ]
 
 
-def _sum(planner: Planner, out: View, x: View, ranges: Sequence[_Ranges], is_mean: bool = False) -> None:
+def _sum(
+    planner: Planner,
+    out: View,
+    x: View,
+    ranges: Sequence[_Ranges],
+    divisor: int = 1,
+    divisors: View | None = None,
+) -> None:
     first = x.ndim - len(ranges)
     margins: Sequence[int] = [
         min(max(-int(starts[0]), int(stops[-1]) - length, 0), length)
@@ -76,11 +85,13 @@ def _sum(planner: Planner, out: View, x: View, ranges: Sequence[_Ranges], is_mea
     x, margins = padded(planner, x, margins if has_many else [0] * len(ranges))
     runs = [_runs(*each) for each in map(_Ranges.within, ranges, x.shape[first:], margins)]
     for box in itertools.product(*runs):
-        results, terms, lengths = zip(*box, strict=True)
+        results, terms, _ = zip(*box, strict=True)
         source = spanning(x, first, terms)
         kept = [axis for axis in range(source.ndim) if axis < first or (axis - first) % 3 < 2]
-        divisor = math.prod(lengths) if is_mean else 1
-        planner.backend.reduce(Reduce(spanning(out, first, results), source.move_to_front(kept), divisor))
+        own = divisors and spanning(divisors, first, results)
+        planner.backend.reduce(
+            Reduce(spanning(out, first, results), source.move_to_front(kept), divisor, None, own)
+        )
 
 
 def _quotient(x: Value, count: Value) -> Value:
@@ -122,18 +133,10 @@ class _Pooling(Operation):
         stops = ((places + 1) * length + count - 1) // count
         return _Ranges(places * length // count, stops, count // math.gcd(length, count))
 
-    def _counts(self, axis: int, length: int, count: int) -> list[_Run]:
+    def counted(self, axis: int, length: int, count: int) -> _Ranges:
+        """Return what each window counts."""
         margin = self.padding[axis] if self.window and self.counts_padding else 0
-        return _runs(*self.windows(axis, length, count).within(length + 2 * margin, margin))
-
-    def divide(self, planner: Planner, out: View, x: View, lengths: Shape) -> None:
-        """Divide by each window's count, on an image of these lengths."""
-        first, working = x.ndim - len(lengths), working_type(out.dtype, x.dtype)
-        for box in itertools.product(*map(self._counts, itertools.count(), lengths, x.shape[first:])):
-            places, _, counts = zip(*box, strict=True)
-            target, source = (spanning(each, first, places) for each in (out, x))
-            count = float(self.divisor or math.prod(counts))
-            evaluate(planner, _quotient, [target], target.shape, source, count, working=working)
+        return self.windows(axis, length, count).within(length + 2 * margin, margin)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         transpose = AvgPoolGrad if isinstance(self, AvgPool) else AvgPool
@@ -145,20 +148,25 @@ class _Pooling(Operation):
 
 
 class AvgPool(_Pooling, counts_as="mean"):
-    """An adaptive average is exact. Any other is an exact sum, in float32 at least, over its count."""
+    """Each average is exact, and rounded once."""
 
     def plan(self, planner: Planner, result: View) -> None:
         if not result.size:
             return
         x, lengths = planner.apart_from_out(self.x), self.x.shape[-len(self.size) :]
-        sums, working = result, working_type(x.dtype, result.dtype)
-        if self.window and result.dtype is not working:
-            sums = planner.empty(result.shape, working, memory_order(result.strides))
-        _sum(
-            planner, sums, x, list(map(self.windows, itertools.count(), lengths, self.size)), not self.window
-        )
-        if self.window:
-            self.divide(planner, result, sums, lengths)
+        axes = list(zip(itertools.count(), lengths, self.size, strict=False))
+        counts = [stops - starts for starts, stops, _ in itertools.starmap(self.counted, axes)]
+        divisor, divisors = abs(self.divisor) or math.prod([int(each.max()) for each in counts]), None
+        if not self.divisor and any(np.ptp(each) for each in counts):
+            table = functools.reduce(
+                np.multiply, np.ix_(*[each if np.ptp(each) else each[:1] for each in counts])
+            )
+            divisors = planner.table(table).broadcast_to(result.shape)
+        _sum(planner, result, x, list(itertools.starmap(self.windows, axes)), divisor, divisors)
+        if self.divisor < 0:
+            evaluate(
+                planner, _quotient, [result], result.shape, result, -1.0, working=working_type(result.dtype)
+            )
 
 
 class AvgPoolGrad(_Pooling, counts_as="mean_grad"):
@@ -172,12 +180,21 @@ class AvgPoolGrad(_Pooling, counts_as="mean_grad"):
             return _Ranges((ends - self.window[axis]) // stride + 1, ends // stride + 1, stride)
         return self.windows(axis, count, length)  # adaptive windows hold each other
 
+    def _shares(self, planner: Planner, working: DType) -> View:
+        grad, first = self.x, self.x.ndim - len(self.size)
+        shares = planner.empty(grad.shape, working, memory_order(grad.strides))
+        counted = map(self.counted, itertools.count(), self.size, grad.shape[first:])
+        for box in itertools.product(*itertools.starmap(_runs, counted)):
+            places, _, counts = zip(*box, strict=True)
+            target, source = (spanning(each, first, places) for each in (shares, grad))
+            count = float(self.divisor or math.prod(counts))
+            evaluate(planner, _quotient, [target], target.shape, source, count, working=working)
+        return shares
+
     def plan(self, planner: Planner, result: View) -> None:
         if result.size:
-            grad, counts = self.x, self.x.shape[-len(self.size) :]
-            shares = planner.empty(
-                grad.shape, working_type(grad.dtype, result.dtype), memory_order(grad.strides)
+            shares = (
+                self._shares(planner, working_type(self.x.dtype, result.dtype)) if self.x.size else self.x
             )
-            if grad.size:
-                self.divide(planner, shares, grad, self.size)
+            counts = shares.shape[-len(self.size) :]
             _sum(planner, result, shares, list(map(self._holders, itertools.count(), self.size, counts)))

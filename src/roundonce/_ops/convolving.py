@@ -6,7 +6,7 @@ An *image* is what a convolution reads, and *features* are what it gives. A wind
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from roundonce._backends.axes import axes_of
@@ -16,7 +16,7 @@ from roundonce._core.plans import Convert, Reduce
 from roundonce._core.views import View, dense_strides
 from roundonce._ops.base.planner import Planner
 from roundonce._ops.products import Contraction
-from roundonce._ops.windows import Progression, padded, spanning
+from roundonce._ops.windows import Progression, ceiling, cut, padded, spanning, tiles
 
 AREA = 2**21  # elements in a tile, unless the other factor has more
 _LAUNCH = 2**20  # multiplications that take about as long as starting a product
@@ -39,10 +39,6 @@ class _Product(NamedTuple):
     weight: View  # group, channel, *taps, *columns
     bias: View | None  # as `out`
     sliding: Sequence[Sliding]
-
-
-def _ceiling(count: int, unit: int) -> int:
-    return -(-count // unit)
 
 
 def _grouped(view: View, axis: int, groups: int) -> View:
@@ -77,7 +73,7 @@ def _boxes(length: int, places: int, taps: int, along: Sliding) -> list[tuple[ra
     def within(tap: int) -> range:
         before = along.padding - tap * along.dilation
         return range(
-            max(_ceiling(before, along.stride), 0), min(_ceiling(before + length, along.stride), places)
+            max(ceiling(before, along.stride), 0), min(ceiling(before + length, along.stride), places)
         )
 
     alike = [(found, list(run)) for found, run in itertools.groupby(range(taps), within)]
@@ -101,23 +97,6 @@ def _windows(x: View, sliding: Sequence[Sliding], places: Sequence[range], taps:
 
 def _moved(sliding: Sequence[Sliding], offsets: Sequence[int]) -> list[Sliding]:
     return [along._replace(padding=along.padding - n) for along, n in zip(sliding, offsets, strict=True)]
-
-
-def _cut(view: View, ranges: Sequence[range], first: int = 0) -> View:
-    for axis, each in enumerate(ranges, first):
-        view = view.part(axis, each.start, len(each))
-    return view
-
-
-def _tiles(shape: Shape, order: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
-    """Cut a shape into even tiles of at most so many elements, along the earliest axes in `order`."""
-    cuts = {}
-    for axis in reversed(order):
-        extent = shape[axis]
-        size = _ceiling(extent, _ceiling(extent, max(most, 1)))
-        cuts[axis] = [range(start, min(start + size, extent)) for start in range(0, extent, size)]
-        most //= extent
-    return itertools.product(*[cuts[axis] for axis in range(len(shape))])
 
 
 def _fastest(view: View, first: int) -> int:
@@ -176,7 +155,7 @@ class _Multiplier:
             _fill(self._planner, windows)
         for box in itertools.product(*boxes):
             places, taps = zip(*box, strict=True)
-            target = _cut(_cut(windows, places, 2), taps, 3 + rank)
+            target = cut(cut(windows, places, 2), taps, 3 + rank)
             self._planner.backend.convert(Convert(target, _windows(x, sliding, places, taps)))
 
     def multiply(
@@ -200,13 +179,13 @@ class _Multiplier:
         by_term = range(out.ndim, out.ndim + len(terms))
         labels = (*range(kept), *by_term), (0, *by_term, *columns), tuple(range(out.ndim))
         most = self._area // max(math.prod(terms), width)
-        for tile in _tiles(out.shape[:kept], [axis for axis in order if axis < kept], most):
-            target = _cut(out, tile)
+        for tile in tiles(out.shape[:kept], [axis for axis in order if axis < kept], most):
+            target = cut(out, tile)
             windows = self._windows((*target.shape[:kept], *terms), order)
             offsets = [places.start * along.stride for places, along in zip(tile[2:], sliding, strict=True)]
-            self._gather(windows, _cut(x, tile[:2]), _moved(sliding, offsets))
+            self._gather(windows, cut(x, tile[:2]), _moved(sliding, offsets))
             sums = self._results(target.shape, result_order)
-            factors = windows, _cut(weight, tile[:1]), bias and _cut(bias, tile)
+            factors = windows, cut(weight, tile[:1]), bias and cut(bias, tile)
             Contraction(*factors, sums.dtype.name, *labels, sums.shape, "matmul").plan(self._planner, sums)
             self._planner.backend.convert(Convert(target, sums))
 
@@ -272,8 +251,8 @@ def _stretches(length: int, places: int, taps: int, along: Sliding, pads: bool) 
     later, earlier = (each // math.gcd(stride, dilation) for each in (stride, dilation))
     alike = defaultdict(list)
     for phase in range(min(taps, later)):
-        count, before = _ceiling(taps - phase, later), padding - phase * dilation
-        low, high = _ceiling(before, stride), _ceiling(before + length, stride)
+        count, before = ceiling(taps - phase, later), padding - phase * dilation
+        low, high = ceiling(before, stride), ceiling(before + length, stride)
         edges = [tap * earlier + end for tap in range(count) for end in (0, places)]
         cuts = {low, high, *((edges[0], edges[-1]) if pads else edges)}
         for start, stop in itertools.pairwise(sorted(each for each in cuts if low <= each <= high)):

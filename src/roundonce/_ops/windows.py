@@ -1,8 +1,8 @@
-"""What convolutions and pooling share: views of windows, padding, and a result's order in memory."""
+"""What operators on images share: tiles, views of windows, padding, and a result's order in memory."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from roundonce._core.arguments import Shape
@@ -14,6 +14,27 @@ from roundonce._ops.base.planner import Planner
 Progression: TypeAlias = tuple[int, Sequence[tuple[int, int]]]
 
 _SMALL_COPY = 2**21  # elements
+
+
+def ceiling(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def cut(view: View, ranges: Sequence[range], first: int = 0) -> View:
+    for axis, each in enumerate(ranges, first):
+        view = view.part(axis, each.start, len(each))
+    return view
+
+
+def tiles(shape: Shape, order: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:
+    """Cut a shape into even tiles of at most so many elements, along the earliest axes in `order`."""
+    cuts = {}
+    for axis in reversed(order):
+        extent = shape[axis]
+        size = ceiling(extent, ceiling(extent, max(most, 1)))
+        cuts[axis] = [range(start, min(start + size, extent)) for start in range(0, extent, size)]
+        most //= extent
+    return itertools.product(*[cuts[axis] for axis in range(len(shape))])
 
 
 def spanning(view: View, first: int, progressions: Sequence[Progression]) -> View:

@@ -1,6 +1,9 @@
 """What a plan is written with: one call's back end, its working arrays and its `out`."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from roundonce._arrays import Frontend
 from roundonce._core import capture
@@ -20,8 +23,12 @@ class Planner:
         self.frontend, self.backend, self._device, self._out = frontend, backend, device, out
 
     def constant(self, number: int, shape: Shape) -> View:
-        array = self.frontend.from_numpy(literals.value_array(number, "a constant"), self._device)
-        return capture.constant(self.frontend.view(array, "a constant")).broadcast_to(shape)
+        return self.table(literals.value_array(number, "a constant")).broadcast_to(shape)
+
+    def table(self, values: NDArray[Any]) -> View:
+        """Place a gapless array whose values follow from the call's shapes and Python values."""
+        array = self.frontend.from_numpy(values, self._device)
+        return capture.constant(self.frontend.view(array, "a constant"))
 
     def positions(self, shape: Shape, axis: int) -> View:
         """Return an array of `shape` in which each element is its own position along `axis`."""
@@ -29,8 +36,10 @@ class Planner:
         steps = capture.constant(self.frontend.view(array, "positions"))
         return steps.restride(shape, [steps.dtype.size * (each == axis) for each in range(len(shape))])
 
-    def locate(self, shape: Shape, *indices: Index, skip: int = NO_ROW, last_only: bool = False) -> Keys:
-        check = current_settings().check_indices
+    def locate(
+        self, shape: Shape, *indices: Index, skip: int = NO_ROW, last_only: bool = False, check: bool = True
+    ) -> Keys:
+        check = check and current_settings().check_indices
         return self.backend.locate(Locate(shape, indices, self._device, check, skip, last_only))
 
     def is_known_to_be_zero(self, flags: View) -> bool:

@@ -12,6 +12,7 @@ import roundonce as ro
 from roundonce._modes.lowering import Lowering
 from roundonce.torch import _operators
 from roundonce.torch._table.entries import Summing, Table, sums
+from roundonce.torch._table.images import resize_backward
 from roundonce.torch._table.operands import Sizes, Type, float_name, overlap
 
 aten = torch.ops.aten
@@ -32,19 +33,6 @@ def _gathered(grad: Tensor, shape: Sizes, rank: int, sources: Tensor, to: Type) 
 def _padding(name: str, grad: Tensor, x: Tensor, padding: Sizes, *, to: Type = None) -> Any:
     rank, pad = len(padding) // 2, _operators.operator(f"aten::{name}")
     return _gathered(grad, x.shape, rank, pad(_places(x.shape[-rank:], x), padding), to)
-
-
-def _nearest(
-    name: str, grad: Tensor, size: Sizes, shape: Sizes, *scales: float | None, to: Type = None
-) -> Any:
-    """Ask the backward kernel, since the forward one may round a position the other way."""
-    backward, places = _operators.operator(f"aten::{name}1d_backward"), _places(shape[2:], grad)
-    for axis, (length, scale) in enumerate(zip(size, [*scales, None, None, None], strict=False), 2):
-        uses = backward(
-            grad.new_ones(1, 1, length, dtype=torch.float64), [length], [1, 1, shape[axis]], scale
-        )
-        places = places.repeat_interleave(uses.flatten().long(), axis)
-    return _gathered(grad, shape, len(size), places, to)
 
 
 def _unfold(grad: Tensor, shape: Sizes, dim: int, size: int, step: int, *, to: Type = None) -> Any:
@@ -86,7 +74,8 @@ for _rank in (1, 2, 3):
     for _name in (f"reflection_pad{_rank}d", f"replication_pad{_rank}d"):
         TABLE += _each([f"{_name}_backward"], partial(_padding, _name), f"{_name} backward")
     for _name in ("upsample_nearest", "_upsample_nearest_exact"):
-        TABLE += _each([f"{_name}{_rank}d_backward"], partial(_nearest, _name), "upsample_nearest backward")
+        _lowering = partial(resize_backward, f"{_name}{_rank}d")
+        TABLE += _each([f"{_name}{_rank}d_backward"], _lowering, "upsample_nearest backward")
 for _rank in (2, 3):
     _others = [f"{kind}_max_pool{_rank}d_backward" for kind in ("adaptive", "fractional")]
     TABLE += _each(

@@ -17,6 +17,7 @@ from roundonce._modes.lowering import UncoveredError
 from roundonce.torch._table.entries import kernels
 from roundonce.torch._table.operands import FLOATS, NARROW, at_least_float32
 
+_AREA = 2**19  # elements that are ranked at a time
 _MASKS = (torch.bool, torch.uint8)
 # Each returns one of its operands, or NaN, so only a zero's sign is left open.
 EXTREMES = (
@@ -48,22 +49,42 @@ def _comparable(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), math.nan, x + 0.0) if x.dtype in FLOATS else x
 
 
+def _order(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
+    return _comparable(x).sort(stable=True, dim=dim, descending=descending).indices
+
+
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None) -> tuple[Tensor, Tensor]:
-    order = _comparable(x).sort(stable=True, dim=dim, descending=descending).indices
+    order = _order(x, dim, descending)
     return x.gather(dim, order), order
+
+
+def _in_parts(find: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tensor:
+    """Find so many indices in each row, for a few rows at a time."""
+    if x.numel() <= max(_AREA, x.size(-1)):
+        return find(x).contiguous()
+    found = x.new_empty((*x.shape[:-1], count), dtype=torch.int64)
+    axis = next(axis for axis, extent in enumerate(x.shape) if extent > 1)
+    step = max(_AREA * x.size(axis) // x.numel(), 1)
+    for part, target in zip(x.split(step, axis), found.split(step, axis), strict=True):
+        target.copy_(_in_parts(find, part, count))
+    return found
+
+
+def _top(x: Tensor, count: int, largest: bool) -> Tensor:
+    if x.dtype not in NARROW or x.shape[-1] >= 2**32:
+        return _order(x, -1, largest)[..., :count]
+    # With its index below its ordered bits, no element ties with another.
+    ranks = _comparable(x).float().view(torch.int32)
+    ranks = ranks.bitwise_xor_((ranks >> 31).bitwise_and_(2**31 - 1)).long().mul_(2**32)
+    ranks.add_(torch.arange(x.shape[-1], device=x.device), alpha=-1 if largest else 1)
+    return ranks.topk(count, largest=largest).indices
 
 
 def largest_first(x: Tensor, count: int, largest: bool = True) -> Tensor:
     """Return the indices of the top of each row."""
     if count == 1 and largest:
         return x.argmax(-1, keepdim=True)
-    if x.dtype not in NARROW or x.shape[-1] >= 2**32:
-        return _sort(x, -1, largest)[1][..., :count].contiguous()
-    # With its index below its ordered bits, no element ties with another.
-    bits = _comparable(x.float()).view(torch.int32)
-    ranks = torch.where(bits < 0, bits ^ 2**31 - 1, bits).long() * 2**32
-    places = torch.arange(x.shape[-1], device=x.device)
-    return (ranks + (2**32 - 1 - places if largest else places)).topk(count, largest=largest).indices
+    return _in_parts(partial(_top, count=count, largest=largest), x, count)
 
 
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
@@ -76,8 +97,8 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, is_sorted: boo
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     if not x.ndim or not 1 <= k <= x.size(dim):
         return None
-    picked = (each.narrow(dim, k - 1, 1) for each in _sort(x, dim))
-    return tuple([(each if keepdim else each.squeeze(dim)).clone() for each in picked])
+    place = _in_parts(lambda part: _order(part)[..., k - 1 : k], x.movedim(dim, -1), 1).movedim(-1, dim)
+    return tuple([(each if keepdim else each.squeeze(dim)).clone() for each in (x.gather(dim, place), place)])
 
 
 def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
