@@ -12,8 +12,10 @@ from roundonce._ops import average_pooling as _average_pooling  # noqa: F401
 from roundonce._ops import bags as _bags
 from roundonce._ops import cast as _cast
 from roundonce._ops import convolutions as _convolutions
+from roundonce._ops import ctc as _ctc  # noqa: F401
 from roundonce._ops import draws as _draws  # noqa: F401
 from roundonce._ops import embedding as _embedding
+from roundonce._ops import fourier as _fourier  # noqa: F401
 from roundonce._ops import functions as _functions
 from roundonce._ops import grid_sampling as _grid_sampling  # noqa: F401
 from roundonce._ops import index_put as _index_put

@@ -14,7 +14,9 @@ import roundonce as ro
 from roundonce._autograd.torch_ops import OPS
 from roundonce._ops.average_pooling import AvgPool
 from roundonce._ops.base.operation import OPERATIONS, Operation
+from roundonce._ops.ctc import CtcLoss
 from roundonce._ops.draws import Draw
+from roundonce._ops.fourier import Fourier
 from roundonce._ops.grid_sampling import GridSample
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.moments import Spread
@@ -82,6 +84,8 @@ def op_calls():
         internal(Resize)(x, (2,), "linear", False, False, (0.0,), False, "float32")
         internal(GridSample)(x[None], x[None, :, :1], None, "", "linear", "zeros", False, "float32")
         internal(Pointwise)((x, x), "huber_loss", (1.0,), (), tuple(x.shape), "float32")
+        internal(Fourier)(x[..., None], 4, 3, True, False, 2.0, "float32")
+        internal(CtcLoss)(x[None], ids[:, None], ids * 0 + 1, ids * 0, False).sum().backward()
         internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")

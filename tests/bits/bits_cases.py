@@ -65,6 +65,29 @@ def fractional_backward(d, rank):
     return getattr(aten, f"fractional_max_pool{rank}d_backward")(grad, x, [2] * rank, [4] * rank, ids)
 
 
+def recurrent(layer, d):
+    """Two layers in both directions, with dropout, on padded and on packed sequences."""
+    rows = 2 * {"lstm": 4, "gru": 3}.get(layer.__name__, 1)
+    weights = [d(*shape) for _ in range(4) for shape in [(rows, 4), (rows, 2), (rows,), (rows,)]]
+    rest = [d(4, 3, 2), d(4, 3, 2)] if rows == 8 else d(4, 3, 2), weights, True, 2, 0.25, True, True
+    return layer(d(3, 2, 4), *rest, True), layer(d(6, 4), torch.tensor([3, 2, 1]), *rest)
+
+
+def grouped(d, left, right):
+    a, b = (each.float() if each.itemsize == 8 else each for each in (d(*left, 8, 16), d(*right, 16, 8)))
+    return torch._grouped_mm(a, b, torch.tensor([3, 3, 7], dtype=torch.int32))
+
+
+def transformed(d, *shape):
+    return d(*shape).to(torch.promote_types(d.dtype, torch.float32))
+
+
+def spectrogram(x):
+    window = torch.hann_window(12, dtype=x.dtype)
+    spectra, again = (torch.stft(x, 12, 5, window=window, return_complex=True) for _ in range(2))
+    return torch.view_as_real(spectra), torch.istft(again, 12, 5, window=window)
+
+
 def twice(function, x):
     """Return the slope, so that the second derivative is recorded."""
     y = function(x)
@@ -193,6 +216,14 @@ SUMS = {
     "norm": lambda d: (torch.linalg.vector_norm(d(), dim=1), aten.norm(d(), 2, [1])),
     "norm:others": lambda d: [torch.linalg.vector_norm(d(), order, 1) for order in (0, 1, 3, math.inf)],
     "normalize": lambda d: F.normalize(d()),
+    "histc": lambda d: torch.histc(d.constant(), 7, -1, 2),
+    "histogram": lambda d: torch.histogram(d.constant(), 7, range=(-1, 2), weight=d.constant(), density=True),
+    "histogramdd": lambda d: [
+        torch.histogramdd(d.constant(67, 2), bins, weight=d.constant(67), **options)
+        for bins, options in [([2, 3], {"range": [-1, 1, 0, 2]}), ([torch.arange(-1, 3).to(d.dtype)] * 2, {})]
+    ],
+    **each(torch, ["cummax", "cummin"], lambda f, d: f(d(), 1)),
+    "_grouped_mm": lambda d: [grouped(d, *groups) for groups in [((), (3,)), ((3,), ()), ((), ())]],
     "bincount": lambda d: torch.bincount(d.ids(9, 67), d.constant(67)),
     "index_add": lambda d: d(9, 19).index_add(0, d.ids(9, 40), d(40, 19), alpha=0.3),
     "index_reduce": lambda d: d(9, 19).index_reduce(0, d.ids(9, 40), d(40, 19), "mean"),
@@ -267,6 +298,16 @@ SPATIAL = {
     "max_pool1d": lambda d: F.max_pool1d(d(2, 3, 19), 3, 1, 1),
     "lstm_cell": lambda d: torch.lstm_cell(d(3, 5), [d(3, 4), d(3, 4)], d(16, 5), d(16, 4), d(16), d(16)),
     "gru_cell": lambda d: torch.gru_cell(d(3, 5), d(3, 4), d(12, 5), d(12, 4), d(12), d(12)),
+    **each(torch, ["lstm", "gru", "rnn_tanh", "rnn_relu"], recurrent),
+    "ctc_loss": lambda d: F.ctc_loss(d(9, 3, 5), d.ids(4, 3, 3) + 1, [9, 7, 2], [3, 0, 3], 0, "none", True),
+    "_fft_r2c": lambda d: [
+        torch.view_as_real(torch.fft.rfft(transformed(d, 2, n), norm="ortho")) for n in (67, 400, 131)
+    ],
+    "_fft_c2c": lambda d: torch.view_as_real(
+        torch.fft.ifft2(torch.view_as_complex(transformed(d, 5, 36, 2)))
+    ),
+    "_fft_c2r": lambda d: torch.fft.irfft(torch.view_as_complex(transformed(d, 3, 21, 2))),
+    "stft": lambda d: spectrogram(transformed(d, 2, 67)),
     "max_pool2d": lambda d: F.max_pool2d(d(2, 3, 8, 9), 3, 1, 1),
     "max_pool3d": lambda d: F.max_pool3d(d(2, 4, 5, 6), 3, 1, 1),
     "adaptive_max_pool2d": lambda d: F.adaptive_max_pool2d(d(2, 3, 8, 9), 5),

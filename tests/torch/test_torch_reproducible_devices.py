@@ -13,7 +13,6 @@ from torch.optim import swa_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from roundonce._arrays.torch_private import FOREACH_DEVICES, has_kernel, operator_names
-from roundonce._modes.lowering import UncoveredError
 from roundonce.torch import _operators, fingerprint, paused, reproducible
 from roundonce.torch._reproducible import autocasting
 from roundonce.torch._table import TABLE, cells
@@ -176,6 +175,21 @@ def test_a_recurrent_cell_makes_the_same_calls_on_a_gpu(gates, monkeypatch):
     assert found[0] == found[1] != []
 
 
+@pytest.mark.parametrize(("name", "gates"), [("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)])
+def test_a_recurrent_layer_makes_the_same_calls_on_a_gpu(name, gates, monkeypatch):
+    monkeypatch.setattr(cells, "linear", lambda x, weight, bias: x.new_ones(*x.shape[:-1], len(weight)))
+    found = []
+    for device in "cpu", "cuda":
+        with FakeTensorMode(), torch.no_grad():
+            x, weight = torch.ones(2, 3, 5, device=device), torch.ones(5 * gates, 5, device=device)
+            with Calls() as calls:
+                getattr(torch, name)(
+                    x, [x, x] if gates == 4 else x, [weight] * 4, False, 1, 0, True, True, False
+                )
+        found.append(calls.names)
+    assert found[0] == found[1] != []
+
+
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
 def test_a_recurrent_cell_means_what_pytorchs_does(kind):
     torch.manual_seed(0)
@@ -187,19 +201,6 @@ def test_a_recurrent_cell_means_what_pytorchs_does(kind):
         torch.testing.assert_close(found, expected)
     with pytest.raises(RuntimeError, match="inconsistent input_size"):
         cell(x.T)
-
-
-def test_a_whole_sequence_is_covered_on_the_cpu_alone():
-    torch.manual_seed(0)
-    layer, x = nn.RNN(3, 4, bidirectional=True), torch.randn(5, 2, 3)
-    for sequence in x, nn.utils.rnn.pack_padded_sequence(x, [5, 3]):
-        with paused():
-            expected = layer(sequence)[1]
-        found = layer(sequence)[1]
-        with paused():
-            torch.testing.assert_close(found, expected)
-    with FakeTensorMode(), pytest.raises(UncoveredError, match="RNNCell"):
-        TABLE["rnn_tanh.input"].whole(torch.ones(5, 2, 3, device="cuda"))
 
 
 def test_a_window_of_minus_infinity_takes_its_first_index():

@@ -89,7 +89,7 @@ def test_calls_from_an_override_are_replayed_on_any_part_of_a_tensor():
 
 
 def test_no_block_sees_the_calls_within_a_primitive():
-    """`reproducible` would refuse the `cummax` that finds the bags."""
+    """`reproducible` would take over the `cummax` that finds the bags."""
 
     def bags(x, y, ids):
         offsets = ids[:2] * 0

@@ -22,7 +22,7 @@ class Planner:
         """`device` is where the back end works, and `out` is given only if it is there too."""
         self.frontend, self.backend, self._device, self._out = frontend, backend, device, out
 
-    def constant(self, number: int, shape: Shape) -> View:
+    def constant(self, number: float, shape: Shape) -> View:
         return self.table(literals.value_array(number, "a constant")).broadcast_to(shape)
 
     def table(self, values: NDArray[Any]) -> View:

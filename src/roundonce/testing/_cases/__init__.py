@@ -16,6 +16,7 @@ from roundonce.testing._cases import (
     scans,
     scatters,
     segments,
+    sequences,
     tile,
 )
 
@@ -35,6 +36,7 @@ _FAMILIES = (
     scans,
     scatters,
     segments,
+    sequences,
     tile,
 )
 

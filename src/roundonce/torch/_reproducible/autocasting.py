@@ -42,6 +42,11 @@ _FLOAT32 = """
     softplus tan triplet_margin_loss upsample_bicubic2d upsample_bilinear2d upsample_linear1d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
+# CUDA has no rule for these, and no kernel in bfloat16, so they have the CPU's rule.
+_FLOAT32_AS_ON_THE_CPU = """
+    ctc_loss.IntList ctc_loss.Tensor fft_fft fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2 fft_ifftn fft_ihfft
+    fft_irfft fft_irfft2 fft_irfftn fft_rfft fft_rfft2 fft_rfftn stft stft.center
+"""
 _FLOAT32_UNLESS_TOLD = """
     cumprod cumsum linalg_matrix_norm linalg_matrix_norm.str_ord linalg_vector_norm log_softmax.int prod
     prod.dim_int softmax.int sum sum.dim_IntList
@@ -49,7 +54,7 @@ _FLOAT32_UNLESS_TOLD = """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
 # We refuse these. They keep a device's own rule, without which `strict=False` would find no kernel for them.
 _LEFT_ALONE = (
-    *("_addmm_activation", "_lu_", "_native_multi", "cholesky", "ctc_", "cudnn_", "fake_", "fft_", "geqrf"),
+    *("_addmm_activation", "_lu_", "_native_multi", "cholesky", "cudnn_", "fake_", "geqrf"),
     *(
         "inverse",
         "linalg_",
@@ -62,7 +67,7 @@ _LEFT_ALONE = (
         "pinverse",
         "polar",
     ),
-    *("qr", "quantile", "stft", "svd", "triangular_"),
+    *("qr", "quantile", "svd", "triangular_"),
 )
 
 
@@ -77,7 +82,7 @@ def _unless_told(lower: torch.dtype, values: list[Any]) -> torch.dtype | None:
 
 _RULES: dict[str, _Policy] = {
     _LOWER: lambda lower, values: lower,
-    _FLOAT32: lambda lower, values: torch.float32,
+    _FLOAT32 + _FLOAT32_AS_ON_THE_CPU: lambda lower, values: torch.float32,
     _FLOAT32_UNLESS_TOLD: _unless_told,
     _WIDEST: _widest,
 }

@@ -1,70 +1,160 @@
-"""Recurrent cells, in the steps that PyTorch takes on the CPU. On a GPU it would call a fused kernel."""
+"""Recurrent cells and layers, in the steps that PyTorch takes on the CPU where it calls no fused kernel.
 
+Autograd sums a tensor's gradients in the reverse order of its uses, so the bits rest on that order.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from roundonce._arrays.torch_private import call_kernel, dispatch_key
-from roundonce._modes.lowering import UncoveredError
-from roundonce.torch import _operators
-from roundonce.torch._table.entries import whole
+from roundonce._modes.lowering import require
+from roundonce.torch._table.entries import Entry, Stock, entries, whole
 from roundonce.torch._table.routing import composed
 
-
-def _check(gates: int, x: Tensor, states: list[Tensor], w_ih: Tensor, w_hh: Tensor) -> None:
-    if not x.ndim == w_ih.ndim == w_hh.ndim == 2 or x.shape[1] != w_ih.shape[1]:
-        raise UncoveredError("the weights do not fit the input")
-    width = w_hh.shape[1]
-    if any(each.shape != (len(x), width) for each in states) or not len(w_ih) == len(w_hh) == gates * width:
-        raise UncoveredError("the weights do not fit the hidden state")
+_States: TypeAlias = Sequence[Tensor]  # the hidden state, and then an LSTM's memory
+# From the projections of the input and of the hidden state, and the states, to the next states.
+_Gates: TypeAlias = Callable[[Tensor, Tensor, _States], _States]
 
 
-def _lstm(
-    x: Tensor,
-    states: list[Tensor],
-    w_ih: Tensor,
-    w_hh: Tensor,
-    b_ih: Tensor | None = None,
-    b_hh: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    _check(4, x, states, w_ih, w_hh)
-    hidden, memory = states
-    gates = linear(hidden, w_hh, b_hh) + linear(x, w_ih, b_ih)
-    admit, keep, news, emit = gates.chunk(4, 1)
+def _lstm(given: Tensor, held: Tensor, states: _States) -> _States:
+    admit, keep, news, emit = (held + given).chunk(4, 1)
     admit, keep, news, emit = admit.sigmoid(), keep.sigmoid(), news.tanh(), emit.sigmoid()
-    memory = keep * memory + admit * news
+    memory = keep * states[1] + admit * news
     return emit * memory.tanh(), memory
 
 
-def _gru(
+def _gru(given: Tensor, held: Tensor, states: _States) -> _States:
+    widths = [2 * states[0].shape[1], states[0].shape[1]]
+    (given, given_news), (held, held_news) = (
+        given.split_with_sizes(widths, 1),
+        held.split_with_sizes(widths, 1),
+    )
+    reset, keep = (held + given).sigmoid().chunk(2, 1)
+    news = (given_news + held_news * reset).tanh()
+    return ((states[0] - news) * keep + news,)
+
+
+_KINDS: dict[str, tuple[_Gates, int]] = {  # with the number of gates
+    "lstm": (_lstm, 4),
+    "gru": (_gru, 3),
+    "rnn_tanh": (lambda given, held, _: ((held + given).tanh(),), 1),
+    "rnn_relu": (lambda given, held, _: ((held + given).relu(),), 1),
+}
+
+
+def _listed(kind: str, state: Tensor | _States) -> _States:
+    states = [state] if isinstance(state, Tensor) else state
+    require(len(states) == 1 + (kind == "lstm"), "an LSTM has two states")
+    return states
+
+
+def _check(kind: str, x: Tensor, rows: int, states: _States, w_ih: Tensor, w_hh: Tensor) -> None:
+    require(w_ih.ndim == w_hh.ndim == 2 and x.shape[-1] == w_ih.shape[1], "the weights do not fit the input")
+    require(
+        all(each.ndim == 2 and len(each) == rows for each in states)
+        and states[0].shape[1] == w_hh.shape[1]
+        and len(w_ih) == len(w_hh) == _KINDS[kind][1] * states[-1].shape[1],
+        "the weights do not fit the hidden state",
+    )
+
+
+def _cell(
+    kind: str,
     x: Tensor,
-    hidden: Tensor,
+    state: Tensor | _States,
     w_ih: Tensor,
     w_hh: Tensor,
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
-) -> Tensor:
-    _check(3, x, [hidden], w_ih, w_hh)
-    given, held = linear(x, w_ih, b_ih).chunk(3, 1), linear(hidden, w_hh, b_hh).chunk(3, 1)
-    reset, keep = (held[0] + given[0]).sigmoid(), (held[1] + given[1]).sigmoid()
-    news = (given[2] + held[2] * reset).tanh()
-    return (hidden - news) * keep + news
+) -> Tensor | _States:
+    states = _listed(kind, state)
+    require(x.ndim == 2 and states[0].shape == states[-1].shape, "the states do not fit the input")
+    _check(kind, x, len(x), states, w_ih, w_hh)
+    if kind == "gru":
+        return _gru(linear(x, w_ih, b_ih), linear(states[0], w_hh, b_hh), states)[0]
+    held = linear(states[0], w_hh, b_hh)
+    return _lstm(linear(x, w_ih, b_ih), held, states)
 
 
-def _on_the_cpu(name: str, x: Tensor, *args: Any) -> Any:
-    """The CPU projects a whole sequence at once, and so rounds fewer sums of the weights' gradients."""
-    if not x.is_cpu:
-        raise UncoveredError("a whole sequence is covered on the CPU alone: loop over an RNNCell")
-    return call_kernel(_operators.operator(f"aten::{name}"), dispatch_key(_operators.COMPOSITE), x, *args)
+def _sweep(
+    kind: str, x: Tensor, sizes: list[int] | None, initial: _States, weights: list[Tensor], is_reversed: bool
+) -> tuple[Tensor, _States]:
+    """Run one layer in one direction. `sizes` says how many of the packed sequences each step has."""
+    w_ih, w_hh, *biases = weights
+    projection = biases.pop() if len(biases) % 2 else None
+    b_ih, b_hh = biases or (None, None)
+    _check(kind, x, sizes[0] if sizes else x.shape[1], initial, w_ih, w_hh)
+    projected, gates, order = linear(x, w_ih, b_ih), _KINDS[kind][0], -1 if is_reversed else 1
+    steps = (projected.split_with_sizes(sizes) if sizes else projected.unbind())[::order]
+    states = [each[: sizes[-1]] for each in initial] if sizes and is_reversed else initial
+    outputs, ended = [], []
+    for given in steps:
+        before, rows = states[0].shape[0], given.shape[0]
+        if rows < before:
+            ended.append([each[rows:] for each in states])
+            states = [each[:rows] for each in states]
+        elif rows > before:
+            states = [torch.cat([own, new[before:rows]]) for own, new in zip(states, initial, strict=True)]
+        states = gates(given, linear(states[0], w_hh, b_hh), states)
+        if projection is not None:
+            states = states[0] @ projection.t(), states[1]
+        outputs.append(states[0])
+    if ended:
+        states = [torch.cat(parts) for parts in zip(states, *reversed(ended), strict=True)]
+    return (torch.cat if sizes else torch.stack)(outputs[::order]), states
 
 
-_SEQUENCES = ("rnn_tanh.input", "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data")
-TABLE = whole(
-    {
-        **{name: composed(partial(_on_the_cpu, name)) for name in _SEQUENCES},
-        "lstm_cell": composed(_lstm),
-        "gru_cell": composed(_gru),
-    }
-)
+def _layers(
+    kind: str,
+    x: Tensor,
+    sizes: list[int] | None,
+    state: Tensor | _States,
+    weights: list[Tensor],
+    has_biases: bool,
+    depth: int,
+    dropout: float,
+    is_training: bool,
+    is_bidirectional: bool,
+) -> tuple[Tensor, ...]:
+    states, ways = _listed(kind, state), 1 + is_bidirectional
+    require(all(each.ndim == 3 and len(each) == depth * ways > 0 for each in states), "a layer has no state")
+    count = 2 + 2 * has_biases + (states[0].shape[2] != states[-1].shape[2])
+    require(len(weights) == depth * ways * count, "the weights do not fit the layers")
+    initial, final = list(zip(*[each.unbind() for each in states], strict=True)), []
+    for first in range(0, depth * ways, ways):
+        if first and dropout and is_training:
+            x = torch.dropout(x, dropout, True)
+        sweeps = [
+            _sweep(kind, x, sizes, initial[at], weights[at * count : (at + 1) * count], at > first)
+            for at in range(first, first + ways)
+        ]
+        final += [last for _, last in sweeps]
+        x = torch.cat([output for output, _ in sweeps], -1) if is_bidirectional else sweeps[0][0]
+    return x, *map(torch.stack, zip(*final, strict=True))
+
+
+def _padded(kind: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *others, is_batch_first = args
+    require(x.ndim == 3 and x.shape[is_batch_first], "the input is no batch of sequences")
+    output, *states = _layers(kind, x.transpose(0, 1) if is_batch_first else x, None, *others)
+    return output.transpose(0, 1) if is_batch_first else output, *states
+
+
+def _packed(kind: str, x: Tensor, batch_sizes: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    sizes = batch_sizes.tolist()
+    if not (x.ndim == 2 and sizes and sizes == sorted(sizes, reverse=True) and sum(sizes) == len(x)):
+        raise RuntimeError("batch_sizes must descend, and add up to the rows of the packed data")
+    return _layers(kind, x, sizes, *others)
+
+
+TABLE = [
+    *whole({f"{kind}_cell": composed(partial(_cell, kind)) for kind in ("lstm", "gru")}),
+    *whole({f"{kind}.input": composed(partial(_padded, kind)) for kind in _KINDS}),
+    *whole({f"{kind}.data": composed(partial(_packed, kind)) for kind in _KINDS}),
+    # A layer that moves to a GPU has this copy its weights into one buffer.
+    *entries("_cudnn_rnn_flatten_weight", Entry(stock=Stock.SAME | Stock.ROUNDS_NOTHING)),
+]

@@ -111,6 +111,15 @@ def _median(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     )
 
 
+def _running(function: Callable[..., Any], x: Tensor, dim: int) -> Any:
+    """Here ties take the highest index, as in PyTorch's loop."""
+    if not x.ndim or not x.numel():
+        return None
+    is_record = ((x == function(x, dim).values) | x.isnan()).transpose(dim, -1)
+    places = (is_record * torch.arange(x.size(dim), device=x.device)).transpose(dim, -1).cummax(dim).values
+    return x.gather(dim, places), places
+
+
 def _written(x: Tensor, indices: tuple[Any, ...], values: Tensor, out: Tensor | None) -> Any:
     """Of several writes to one place, the last in C order stays."""
     if values.dtype is not x.dtype:
@@ -183,6 +192,7 @@ TABLE = kernels(
         "sort": _sort,
         "topk": _topk,
         "kthvalue": _kthvalue,
+        **{name: partial(_running, getattr(torch, name)) for name in ("cummax", "cummin")},
         "median.dim median.dim_values": _median,
         "scatter.src scatter_.src scatter.src_out": _scatter,
         "index_copy": _index_copy,

@@ -18,6 +18,7 @@ from roundonce.torch._table.operands import (
     NARROW,
     Type,
     float_name,
+    narrow_name,
 )
 from roundonce.torch._table.routing import composed
 from roundonce.torch._table.taking import taken
@@ -102,6 +103,31 @@ def _kernel(
     return getattr(torch, operator)(add.to(to), a.to(to), b.to(to), alpha=single(alpha), beta=single(beta))
 
 
+def _grouped(
+    a: Tensor, b: Tensor, ends: Tensor | None = None, bias: Tensor | None = None, dtype: Type = None
+) -> Any:
+    """The `ends` cut the rows of `a`, the columns of `b`, or the summed axis of both. The rest is 0."""
+    ranks, name = (a.ndim, b.ndim), narrow_name(a.dtype)
+    require(b.dtype is a.dtype is (dtype or a.dtype) and bias is None, "not with these types, or with a bias")
+    require({*ranks} <= {2, 3} and a.shape[-1] == b.shape[-2], "the factors do not fit")
+    if ends is None:
+        require(ranks == (3, 3) and len(a) == len(b), "the groups have no offsets")
+        return run(Matmul(a, b, None, name))
+    require(2 in ranks and ends.ndim == 1 and ends.dtype is torch.int32, "the offsets are no list of int32")
+    require(all(len(each) == len(ends) for each in (a, b) if each.ndim == 3), "a group has no matrix")
+    result = a.new_zeros(*ends.shape * (ranks == (2, 2)), a.shape[-2], b.shape[-1])
+    for group, part in enumerate(map(slice, [0, *(stops := ends.tolist())], stops)):
+        if ranks == (2, 2):
+            left, right, out = a[:, part], b[part], result[group]
+        elif ranks == (2, 3):
+            left, right, out = a[part], b[group], result[part]
+        else:
+            left, right, out = a[group], b[:, part], result[:, part]
+        if left.numel() and right.numel():
+            run(Matmul(left, right, None, name), out)
+    return result
+
+
 TABLE = [
     *whole(
         {
@@ -113,7 +139,7 @@ TABLE = [
             "linalg_vecdot": _vecdot,
         }
     ),
-    *kernels({"addr": _outer}),
+    *kernels({"addr": _outer, "_grouped_mm": _grouped}),
 ]
 for _name, _ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}.items():
     _summing = Summing(

@@ -1,0 +1,71 @@
+"""Fourier transforms, one axis after another. `torch.fft`, `stft` and `istft` are written in these three."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from roundonce._modes.lowering import require
+from roundonce._ops.fourier import Fourier
+from roundonce.torch._table.entries import whole
+from roundonce.torch._table.operands import Sizes, float_name
+from roundonce.torch._table.routing import composed
+from roundonce.torch._whole import applied
+
+
+def _parts(x: Tensor, axes: Sizes, norm: int) -> Tensor:
+    """Add a last axis, of the real part and any imaginary one."""
+    require(all(0 <= each < x.ndim for each in axes) and norm in (0, 1, 2), "no such axis or normalisation")
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.unsqueeze(-1)
+
+
+def _along(
+    x: Tensor, axis: int, norm: int, is_inverse: bool, length: int, count: int, is_complex: bool = True
+) -> Tensor:
+    lines = x.movedim(axis, -2)
+    rows = lines.reshape(math.prod(lines.shape[:-2]), *lines.shape[-2:])
+    divisor = float([1, math.sqrt(length), length][norm])
+    found: Tensor = applied(
+        Fourier(rows, length, count, is_complex, is_inverse, divisor, float_name(x.dtype))
+    )
+    return found.view(*lines.shape[:-2], *found.shape[1:]).movedim(-2, axis)
+
+
+def _along_each(x: Tensor, axes: Sizes, norm: int, is_inverse: bool) -> Tensor:
+    for axis in sorted(axes, reverse=True):
+        x = _along(x, axis, norm, is_inverse, x.shape[axis], x.shape[axis])
+    return x
+
+
+def _complex(x: Tensor, axes: Sizes, norm: int, is_forward: bool) -> Tensor:
+    require(x.is_complex(), "the input is real")
+    return (
+        torch.view_as_complex(_along_each(_parts(x, axes, norm), axes, norm, not is_forward))
+        if axes
+        else x.clone()
+    )
+
+
+def _from_real(x: Tensor, axes: Sizes, norm: int, is_halved: bool) -> Tensor:
+    require(
+        x.is_floating_point() and x.dtype is not torch.bfloat16 and axes, "the result has no complex type"
+    )
+    x, (*others, last) = _parts(x, axes, norm), axes
+    length = x.shape[last]
+    x = _along(x, last, norm, False, length, length // 2 + 1 if is_halved else length)
+    return torch.view_as_complex(_along_each(x, others, norm, False))
+
+
+def _to_real(x: Tensor, axes: Sizes, norm: int, length: int) -> Tensor:
+    require(x.is_complex() and axes, "the input is real")
+    x, (*others, last) = _parts(x, axes, norm), axes
+    require(x.shape[last] > length // 2, "the input has too few terms")
+    x = _along_each(x.narrow(last, 0, length // 2 + 1), others, norm, True)
+    counts = x.new_ones(x.shape[last], *[1] * (x.ndim - 1 - last))
+    counts[1 : (length + 1) // 2] = 2  # these terms stand for their conjugates too
+    return _along(x * counts, last, norm, True, length, length, False).squeeze(-1)
+
+
+TABLE = whole(
+    {"_fft_c2c": composed(_complex), "_fft_r2c": composed(_from_real), "_fft_c2r": composed(_to_real)}
+)
