@@ -144,13 +144,13 @@ def product_growth(shapes: Shapes) -> Iterator[Strain]:
         yield _strain(name, shapes, whole, linear(128, width, width))
 
 
-def product_operands(data: Data, rows: int) -> dict[str, tuple[spell.Array, spell.Array]]:
+def product_operands(data: Data, rows: int) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Return `x` and `w`, for each kind of data."""
     outputs, inputs = data.shapes.layer
     x, w = data.normal(rows, inputs, draw=1), data.normal(outputs, inputs)
     hard = HardData(data.shapes, data.dtype)
 
-    def holding(value: float) -> spell.Array:
+    def holding(value: float) -> np.ndarray:
         changed = x.copy()
         changed[rows // 2, inputs // 2] = value
         return changed

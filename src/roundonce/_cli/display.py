@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+Json: TypeAlias = dict[str, Any]  # an object that `--json` prints
 
 # Markup is off because users' text is printed.
 console = Console(markup=False, emoji=False, highlight=False)

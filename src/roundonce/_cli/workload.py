@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from roundonce._core.dtypes import BY_NAME, FLOAT64, DType
+from roundonce._core.shape_dtype import Array
 
 Float64s = NDArray[np.float64]
-Spelling = Callable[..., Any]
+Spelling = Callable[..., Array]
 
 
 class Workload(NamedTuple):
     """A spelling takes `inputs`, as its own library's arrays. But for products, it is linear in them."""
 
     operator: str
-    inputs: tuple[NDArray[Any], ...]
+    inputs: tuple[np.ndarray, ...]
     ours: Spelling  # also takes `out=`
     # By a library's module name, then any variant. These take that module first. "torch" is the usual call.
     peers: Mapping[str, Spelling]
@@ -32,7 +33,7 @@ class Workload(NamedTuple):
     cuts: tuple[tuple[int | None, ...], ...] = ()
     products: int = 0  # how many multiplications a product makes
 
-    def tensors(self, device: str = "cpu") -> list[Any]:
+    def tensors(self, device: str = "cpu") -> list[Array]:
         from roundonce._arrays.torch import from_numpy
 
         # PyTorch aligns its own allocations, which its kernels are tuned for.
@@ -47,7 +48,7 @@ class Workload(NamedTuple):
         places = [i for i, array in enumerate(self.inputs) if BY_NAME[array.dtype.name].is_float]
         rest = [array.astype(np.float64) if i in places else array for i, array in enumerate(self.inputs)]
 
-        def apply(arrays: list[NDArray[Any]]) -> Float64s:
+        def apply(arrays: list[np.ndarray]) -> Float64s:
             return np.asarray((self.unrounded or self.peers["numpy"])(np, *arrays))
 
         if self.products or not self.sums:
@@ -83,7 +84,7 @@ def _add_to_odd(a: Float64s, b: Float64s) -> Float64s:
     return total
 
 
-def as_float64(result: Any) -> Float64s:
+def as_float64(result: Array) -> Float64s:
     return np.asarray(result.float().cpu() if hasattr(result, "cpu") else result, np.float64)
 
 
@@ -97,7 +98,7 @@ def rounded_once(exact: Float64s, dtype: DType) -> Float64s:
     return np.asarray(exact + shifter - shifter)
 
 
-def relative_error(result: Any, exact: Float64s) -> float:
+def relative_error(result: Array, exact: Float64s) -> float:
     """Return the length of the error over the length of the exact answer, where that is finite."""
     result, finite = as_float64(result), np.isfinite(exact)
     if not finite.all():

@@ -2,28 +2,26 @@
 
 import functools
 import math
-from typing import Any, TypeAlias
+from types import ModuleType
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
-from numpy.typing import NDArray
 
 import roundonce as ro
 from roundonce._cli.workload import Spelling, Workload
-
-Array: TypeAlias = NDArray[Any]
+from roundonce._core.shape_dtype import Array
 
 
 def _everywhere(spelling: Spelling) -> dict[str, Spelling]:
     return dict.fromkeys(("numpy", "torch", "jax", "paddle"), spelling)
 
 
-def _bags(torch: Any, rows: Any, table: Any, offsets: Any = None) -> Any:
+def _bags(torch: ModuleType, rows: Array, table: Array, offsets: Array = None) -> Array:
     """PyTorch's quickest way to add whole rows together."""
     return torch.nn.functional.embedding_bag(rows, table, offsets, mode="sum")
 
 
-def cast(x: Array, dtype: str) -> Workload:
+def cast(x: np.ndarray, dtype: str) -> Workload:
     peers = _everywhere(lambda _, x: x.astype(dtype)) | {
         "torch": lambda torch, x: x.to(getattr(torch, dtype))
     }
@@ -39,11 +37,11 @@ def cast(x: Array, dtype: str) -> Workload:
     return Workload("cast", (x,), ours, peers, unrounded=lambda _, x: x, reusing=reusing, cuts=((0, 0),))
 
 
-def _kept_axis(x: Array, axis: int | None) -> tuple[tuple[int, int], ...]:
+def _kept_axis(x: np.ndarray, axis: int | None) -> tuple[tuple[int, int], ...]:
     return () if axis is None else ((0, 0),) if axis else ((-1, -1),)
 
 
-def sum(x: Array, axis: int | None) -> Workload:
+def sum(x: np.ndarray, axis: int | None) -> Workload:
     peers = _everywhere(lambda _, x: x.sum(axis))
     if axis == 0 and x.ndim == 2:
         bags = math.gcd(len(x), 32)
@@ -54,7 +52,7 @@ def sum(x: Array, axis: int | None) -> Workload:
     return Workload("sum", (x,), functools.partial(ro.sum, axis=axis), peers, True, cuts=_kept_axis(x, axis))
 
 
-def mean(x: Array, axis: int) -> Workload:
+def mean(x: np.ndarray, axis: int) -> Workload:
     peers = _everywhere(lambda _, x: x.mean(axis)) | {"torch sum": lambda _, x: x.sum(axis) / x.shape[axis]}
     ours = functools.partial(ro.mean, axis=axis)
     return Workload(
@@ -62,7 +60,7 @@ def mean(x: Array, axis: int) -> Workload:
     )
 
 
-def embedding(ids: Array, weight: Array) -> Workload:
+def embedding(ids: np.ndarray, weight: np.ndarray) -> Workload:
     peers: dict[str, Spelling] = {
         "numpy": lambda _, ids, weight: weight.take(ids, 0),
         "torch": lambda torch, ids, weight: torch.embedding(weight, ids),
@@ -86,7 +84,7 @@ def embedding(ids: Array, weight: Array) -> Workload:
     )
 
 
-def _numpy_put(x: Array, index: Any, values: Array, accumulate: bool) -> Array:
+def _numpy_put(x: np.ndarray, index: Array, values: np.ndarray, accumulate: bool) -> np.ndarray:
     if accumulate:
         np.add.at(x, index, values)
     else:
@@ -94,10 +92,12 @@ def _numpy_put(x: Array, index: Any, values: Array, accumulate: bool) -> Array:
     return x
 
 
-def _summed_by_id(operator: str, ours: Spelling, data: Array, ids: Array, rows: int, usual: str) -> Workload:
+def _summed_by_id(
+    operator: str, ours: Spelling, data: np.ndarray, ids: np.ndarray, rows: int, usual: str
+) -> Workload:
     shape = rows, data.shape[1]
 
-    def by_bags(torch: Any, data: Any, ids: Any) -> Any:
+    def by_bags(torch: ModuleType, data: Array, ids: Array) -> Array:
         counts = ids.bincount(minlength=rows)
         return _bags(torch, ids.argsort(), data, counts.cumsum(0) - counts)
 
@@ -126,18 +126,18 @@ def _summed_by_id(operator: str, ours: Spelling, data: Array, ids: Array, rows: 
     return Workload(operator, (data, ids), ours, peers, True, reusing=reusing, cuts=((1, None, 1),))
 
 
-def embedding_grad(grad: Array, ids: Array, rows: int) -> Workload:
+def embedding_grad(grad: np.ndarray, ids: np.ndarray, rows: int) -> Workload:
     ours = functools.partial(ro.embedding_grad, num_embeddings=rows)
     return _summed_by_id("embedding_grad", ours, grad, ids, rows, usual="torch embedding")
 
 
-def segment_sum(data: Array, ids: Array, segments: int) -> Workload:
+def segment_sum(data: np.ndarray, ids: np.ndarray, segments: int) -> Workload:
     ours = functools.partial(ro.segment_sum, num_segments=segments)
     return _summed_by_id("segment_sum", ours, data, ids, segments, usual="torch index_add_")
 
 
-def index_put(x: Array, indices: list[Array], value: Array, accumulate: bool) -> Workload:
-    def by_flat_index(_: Any, out: Any, x: Any, value: Any, *at: Any) -> Any:
+def index_put(x: np.ndarray, indices: list[np.ndarray], value: np.ndarray, accumulate: bool) -> Workload:
+    def by_flat_index(_: ModuleType, out: Array, x: Array, value: Array, *at: Array) -> Array:
         flat = at[0] if len(at) == 1 else at[0] * x.shape[1] + at[1]
         rows = out.copy_(x).flatten(0, len(at) - 1)
         return (rows.index_add_ if accumulate else rows.index_copy_)(0, flat, value).view_as(x)
@@ -150,7 +150,7 @@ def index_put(x: Array, indices: list[Array], value: Array, accumulate: bool) ->
         "paddle": lambda paddle, x, value, *at: paddle.index_put(x, at, value, accumulate),
     }
 
-    def ours(x: Any, value: Any, *at: Any, **out: Any) -> Any:
+    def ours(x: Array, value: Array, *at: Array, **out: Array) -> Array:
         return ro.index_put(x, at, value, accumulate=accumulate, **out)
 
     cuts = ((-1, -1, *[None] * len(indices), -1),) if value.ndim > 1 else ()
@@ -158,7 +158,7 @@ def index_put(x: Array, indices: list[Array], value: Array, accumulate: bool) ->
     return Workload("index_put", (x, value, *indices), ours, peers, accumulate, reusing=reusing, cuts=cuts)
 
 
-def tile(x: Array, reps: tuple[int, ...]) -> Workload:
+def tile(x: np.ndarray, reps: tuple[int, ...]) -> Workload:
     extents = (1,) * (len(reps) - x.ndim) + x.shape
     copies = [n for pair in zip(reps, extents, strict=True) for n in pair]
     one_copy = [n for extent in extents for n in (1, extent)]
@@ -173,28 +173,28 @@ def tile(x: Array, reps: tuple[int, ...]) -> Workload:
     return Workload("tile", (x,), functools.partial(ro.tile, reps=reps), peers, reusing=reusing)
 
 
-def tile_grad(grad: Array, reps: tuple[int, ...]) -> Workload:
+def tile_grad(grad: np.ndarray, reps: tuple[int, ...]) -> Workload:
     shape = tuple(extent // count for extent, count in zip(grad.shape, reps, strict=True))
     copies = [n for pair in zip(reps, shape, strict=True) for n in pair]
 
     @functools.cache
-    def forward(torch: Any, dtype: Any, device: Any) -> tuple[Any, Any]:
+    def forward(torch: ModuleType, dtype: object, device: object) -> tuple[Array, Array]:
         x = torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
         return x.tile(reps), x
 
-    def backward(torch: Any, grad: Any) -> Any:
+    def backward(torch: ModuleType, grad: Array) -> Array:
         return torch.autograd.grad(*forward(torch, grad.dtype, grad.device), grad, retain_graph=True)[0]
 
-    def axis_by_axis(_: Any, grad: Any) -> Any:
+    def axis_by_axis(_: ModuleType, grad: Array) -> Array:
         return functools.reduce(lambda x, axis: x.sum(axis), range(len(reps)), grad.reshape(copies))
 
     @functools.cache
-    def rows_of_each_bag(torch: Any, device: Any) -> Any:
+    def rows_of_each_bag(torch: ModuleType, device: object) -> Array:
         rows = torch.arange(grad.size // shape[-1], device=device).view(copies[:-1])
         order = [*range(1, rows.ndim, 2), *range(0, rows.ndim, 2)]
         return rows.permute(order).reshape(-1, math.prod(reps))
 
-    def by_bags(torch: Any, grad: Any) -> Any:
+    def by_bags(torch: ModuleType, grad: Array) -> Array:
         return _bags(torch, rows_of_each_bag(torch, grad.device), grad.view(-1, shape[-1])).view(shape)
 
     peers = _everywhere(axis_by_axis) | {"torch": backward, "torch sums": axis_by_axis, "torch bags": by_bags}
@@ -206,14 +206,14 @@ def tile_grad(grad: Array, reps: tuple[int, ...]) -> Workload:
 def _through_blas(product: Spelling) -> Spelling:
     """NumPy has no 16-bit product worth timing, so it widens to float32."""
 
-    def spelling(_: Any, a: Array, b: Array) -> Any:
+    def spelling(_: ModuleType, a: np.ndarray, b: np.ndarray) -> Array:
         wide = np.promote_types(a.dtype, np.float32)
         return product(a.astype(wide, copy=False), b.astype(wide, copy=False)).astype(a.dtype, copy=False)
 
     return spelling
 
 
-def matmul(a: Array, b: Array) -> Workload:
+def matmul(a: np.ndarray, b: np.ndarray) -> Workload:
     """The operands are matrices, or batches of them along one axis."""
     peers: dict[str, Spelling] = dict.fromkeys(("torch", "jax"), lambda _, a, b: a @ b)
     return Workload(
@@ -228,7 +228,7 @@ def matmul(a: Array, b: Array) -> Workload:
     )
 
 
-def vecdot(a: Array, b: Array) -> Workload:
+def vecdot(a: np.ndarray, b: np.ndarray) -> Workload:
     peers: dict[str, Spelling] = {
         "numpy": _through_blas(np.vecdot),
         "torch": lambda torch, a, b: torch.linalg.vecdot(a, b),

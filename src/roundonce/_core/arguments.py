@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -13,7 +13,7 @@ Ints: TypeAlias = int | Sequence[int]
 _LARGEST_COUNT = 2**63 - 1
 
 
-def is_symbolic(value: Any) -> bool:
+def is_symbolic(value: object) -> bool:
     """Say whether this is a size that PyTorch's compiler leaves open. Looking at its value would fix it."""
     return type(value).__name__ == "SymInt"
 
@@ -38,14 +38,14 @@ def as_count(value: Any, name: str) -> int:
     return count
 
 
-def as_int64(value: Any, name: str) -> int:
+def as_int64(value: object, name: str) -> int:
     integer = as_int(value, name)
     if not -_LARGEST_COUNT - 1 <= integer <= _LARGEST_COUNT:
         raise ValueError(f"{name} must fit 64 bits, which {integer} does not")
     return integer
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Say whether this is a Python number, or one that PyTorch's compiler leaves open."""
     return isinstance(value, (int, float, np.integer)) or type(value).__name__ in ("SymInt", "SymFloat")
 
@@ -59,29 +59,29 @@ def as_number(value: Any, name: str) -> float:
     return float(value)
 
 
-def as_choice(value: Any, name: str, choices: Sequence[str]) -> str:
+def as_choice(value: object, name: str, choices: Sequence[str]) -> str:
     if not (isinstance(value, str) and value in choices):
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
 
 
-def _entries(value: Any) -> Any:
+def _entries(value: Any) -> Iterable[object]:
     is_sequence = isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) == 1
     return value if is_sequence else (value,)
 
 
-def as_shape(value: Any, name: str) -> Shape:
+def as_shape(value: object, name: str) -> Shape:
     return tuple([as_count(entry, f"each entry of {name}") for entry in _entries(value)])
 
 
-def as_axis(value: Any, ndim: int) -> int:
+def as_axis(value: object, ndim: int) -> int:
     axis = as_int(value, "axis")
     if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of range for an array with {ndim} dimensions")
     return axis % ndim
 
 
-def as_axes(value: Any, ndim: int) -> Shape:
+def as_axes(value: object, ndim: int) -> Shape:
     """Return the axes named, sorted and non-negative. None names them all."""
     if value is None:
         return tuple(range(ndim))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -104,7 +104,7 @@ def unsupported_type(name: str, found: object) -> TypeError:
     return TypeError(f"{name}: type {found} is not supported; use one of {', '.join(map(str, DATA_TYPES))}")
 
 
-def as_dtype(value: Any, name: str = "dtype") -> DType:
+def as_dtype(value: object, name: str = "dtype") -> DType:
     """Read a type's name, or any framework's object for it."""
     if isinstance(value, str):
         spelling = value

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar, cast
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _PATIENCE_SECONDS = 10
 
@@ -28,7 +28,7 @@ _changed = threading.Condition()
 @contextlib.contextmanager
 def _signals_deferred() -> Iterator[None]:
     """Run Python's signal handlers, which may raise anything, after the block rather than within it."""
-    handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
+    handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
     arrivals: dict[int, float] = {}
     is_over = False
 

@@ -1,6 +1,6 @@
 """The rows of what a `watch` has found. Users' pickles name them here."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from roundonce._core.arguments import Shape
 
@@ -9,7 +9,7 @@ class Row(NamedTuple):
     """The worst of the calls that share an operator, a type, shapes and a place."""
 
     operator: str
-    dtype: Any  # the framework's own
+    dtype: object  # the framework's own
     terms_shape: Shape
     result_shape: Shape
     module: str

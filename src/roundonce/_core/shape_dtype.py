@@ -17,7 +17,7 @@ class ShapeDtype:
 
 
 @functools.lru_cache(maxsize=256, typed=True)  # NumPy takes microseconds to spell a type
-def _spelling(dtype: Any) -> str:
+def _spelling(dtype: object) -> str:
     return str(dtype).rpartition(".")[2]
 
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import DType
@@ -62,7 +61,7 @@ class View(NamedTuple):
         shape, strides = self.shape, self.strides
         return self.restride((*shape[:axis], extent, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
-    def bits(self) -> NDArray[Any]:
+    def bits(self) -> np.ndarray:
         """Return the same memory as NumPy's unsigned integers, without the axes of length 1."""
         if self.size == 0:
             return np.empty(0, f"u{self.dtype.size}")
@@ -98,7 +97,7 @@ class View(NamedTuple):
         return False
 
 
-def _interleaved_axes_collide(array: NDArray[Any]) -> bool:
+def _interleaved_axes_collide(array: np.ndarray) -> bool:
     # NumPy solves this from the layout alone, so memory on any device will do.
     try:
         while array.ndim:
@@ -110,7 +109,7 @@ def _interleaved_axes_collide(array: NDArray[Any]) -> bool:
     return False
 
 
-def numpy_address(array: NDArray[Any]) -> int:
+def numpy_address(array: np.ndarray) -> int:
     """Read the data pointer, which NumPy's ABI puts first. `array.ctypes` takes several times as long."""
     return _pointer_at(id(array) + _OBJECT_HEADER).value
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from roundonce._arrays import PLAIN_ARRAYS
+from roundonce._core.shape_dtype import Array
 
 MOST_ITEMS = 64  # in a tuple or a list
 _TYPES = ("dtype", "DataType")  # the classes of PyTorch's types, and of Paddle's
@@ -18,7 +19,7 @@ class NoPatternError(Exception):
     pass
 
 
-def describe(values: Iterable[Any], pattern: list[Any], arrays: list[Any], addresses: list[int]) -> None:
+def describe(values: Iterable[Any], pattern: list[object], arrays: list[Array], addresses: list[int]) -> None:
     """Append some arguments to a pattern, and the arrays among them to the other two lists."""
     for value in values:
         kind = type(value)

@@ -10,11 +10,12 @@ import itertools
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeAlias
+from typing import ParamSpec, TypeAlias, TypeVar
 
 from roundonce._arrays import PLAIN_ARRAYS
 from roundonce._core import threads
 from roundonce._core.capture import Capture, Replay, current
+from roundonce._core.shape_dtype import Array
 from roundonce._core.views import View
 from roundonce._dispatch import catalogue
 from roundonce._dispatch.patterns import MOST_ITEMS, NoPatternError, describe
@@ -22,9 +23,10 @@ from roundonce._dispatch.profiles import raw_blocklist
 from roundonce._dispatch.settings import thread_state
 
 Arguments = ParamSpec("Arguments")
-Pattern: TypeAlias = tuple[Any, ...]
+Result = TypeVar("Result")
+Pattern: TypeAlias = tuple[object, ...]
 # Takes a call's arrays and their addresses. It returns the result, or None if it does not fit the call.
-Plan: TypeAlias = Callable[[list[Any], list[int]], Any]
+Plan: TypeAlias = Callable[[list[Array], list[int]], object]
 
 MOST_PATTERNS = 1024
 _MOST_PLANS = 4  # for one pattern, whose data may take it down several paths
@@ -41,16 +43,16 @@ def clear() -> None:
     _countdowns.clear()
 
 
-def _into_fresh(replay: Replay, allocate: Callable[[], tuple[Any, int]]) -> Plan:
-    def plan(arrays: list[Any], addresses: list[int]) -> Any:
+def _into_fresh(replay: Replay, allocate: Callable[[], tuple[Array, int]]) -> Plan:
+    def plan(arrays: list[Array], addresses: list[int]) -> object:
         result, address = allocate()
         return result if address and replay([*arrays, result], [*addresses, address]) else None
 
     return plan
 
 
-def _into_several(replay: Replay, allocators: list[Callable[[], tuple[Any, int]] | None]) -> Plan:
-    def plan(arrays: list[Any], addresses: list[int]) -> Any:
+def _into_several(replay: Replay, allocators: list[Callable[[], tuple[Array, int]] | None]) -> Plan:
+    def plan(arrays: list[Array], addresses: list[int]) -> object:
         made = [allocate() if allocate else (None, 0) for allocate in allocators]
         results, starts = zip(*itertools.compress(made, allocators), strict=True)
         if all(starts) and replay([*arrays, *results], [*addresses, *starts]):
@@ -70,7 +72,7 @@ def _into_out(replay: Replay, operands: Sequence[View], place: int) -> Plan:
             low, high = view._replace(address=0).byte_range()
             gaps.append((each, start - high, stop - low))
 
-    def plan(arrays: list[Any], addresses: list[int]) -> Any:
+    def plan(arrays: list[Array], addresses: list[int]) -> object:
         array, address = arrays[place], addresses[place]
         for each, low, high in gaps:
             if low < addresses[each] - address < high:
@@ -100,7 +102,7 @@ def _are_told_apart(operands: Sequence[View], updated: tuple[int, int] | None) -
     return True
 
 
-def _begin_capture(arrays: list[Any], updated: tuple[int, int] | None) -> Capture | None:
+def _begin_capture(arrays: list[Array], updated: tuple[int, int] | None) -> Capture | None:
     frontends = [PLAIN_ARRAYS[type(array)] for array in arrays]
     device, *others = {frontend.device(array) for frontend, array in zip(frontends, arrays, strict=True)}
     name = thread_state.settings.backend or catalogue.default_for(device.partition(":")[0], frontends[0].NAME)
@@ -116,7 +118,7 @@ def _begin_capture(arrays: list[Any], updated: tuple[int, int] | None) -> Captur
     return begin(operands) if _are_told_apart(operands, updated) else None
 
 
-def _finish_capture(capture: Capture, returned: Any, out_place: int | None) -> Plan | None:
+def _finish_capture(capture: Capture, returned: object, out_place: int | None) -> Plan | None:
     # An operand that no kernel read may have been read in Python.
     if capture.is_spoiled or not capture.addresses_used >= {view.address for view in capture.operands}:
         return None
@@ -137,11 +139,11 @@ def _finish_capture(capture: Capture, returned: Any, out_place: int | None) -> P
     return _into_several(replay, allocators)
 
 
-def _place_of_out(args: Any, keywords: dict[str, Any]) -> int | None:
+def _place_of_out(args: Sequence[object], keywords: dict[str, object]) -> int | None:
     """Count the arrays that come before it."""
     if type(keywords.get("out")) not in PLAIN_ARRAYS:
         return None
-    earlier: list[Any] = []
+    earlier: list[Array] = []
     describe([*args, *keywords.values()][: len(args) + [*keywords].index("out")], [], earlier, [])
     return len(earlier)
 
@@ -164,8 +166,12 @@ def _keep(key: Pattern, plan: Plan) -> None:
 
 
 def _plan_anew(
-    key: Pattern, arrays: list[Any], operator: Callable[..., Any], args: Any, keywords: dict[str, Any]
-) -> Any:
+    key: Pattern,
+    arrays: list[Array],
+    operator: Callable[..., Result],
+    args: Sequence[object],
+    keywords: dict[str, object],
+) -> Result:
     """Make a call that no plan fits, and capture it if its turn has come."""
     calls = _countdowns.get(key, 1)
     if calls:
@@ -185,7 +191,7 @@ def _plan_anew(
     return result
 
 
-def cached(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
+def cached(operator: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Give the plan cache to an operator that returns its keyword `out`, a fresh array, or a tuple of those.
 
     Any such operator may have it. One whose call a capture cannot account for is planned every time.
@@ -193,12 +199,13 @@ def cached(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     state = thread_state
 
     @functools.wraps(operator)
-    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Any:
+    def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         if current.capture:  # the outer operator may do anything with this result
             current.capture.is_spoiled = True
             return operator(*args, **keywords)
+        pattern: list[object]
         pattern = [operator, state.settings, raw_blocklist(), threads.count, len(args), *keywords]
-        arrays: list[Any] = []
+        arrays: list[Array] = []
         addresses: list[int] = []
         try:
             describe((*args, *keywords.values()) if keywords else args, pattern, arrays, addresses)
@@ -212,7 +219,7 @@ def cached(operator: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
             if (result := plan(arrays, addresses)) is not None:
                 if plan is not plans[0]:
                     _plans[key] = (plan, *[other for other in plans if other is not plan])
-                return result
+                return result  # type: ignore[return-value]  # `cast` would cost a call
         return _plan_anew(key, arrays, operator, args, keywords)
 
     return call

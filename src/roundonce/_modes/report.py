@@ -17,7 +17,7 @@ def _where(row: Row | Unchecked) -> str:
     return ", ".join(filter(None, [row.module, row.line, row.node]))
 
 
-def _type_name(dtype: Any) -> str:
+def _type_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.").removeprefix("paddle.")
 
 

@@ -1,12 +1,12 @@
 """A process that runs a framework's kernels, so that one which crashes or hangs takes only that along."""
 
 import contextlib
-import multiprocessing
-import os
 import signal
 from collections.abc import Sequence
-from typing import Any
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
+from roundonce._cli import children
 from roundonce.testing._arrays import to_numpy
 from roundonce.testing._data import Array
 
@@ -21,13 +21,11 @@ class CrashedError(Exception):
     """The process died or hung."""
 
 
-def _serve(pipe: Any) -> None:
-    with open(os.devnull, "w") as nowhere:  # frameworks log to both streams
-        for stream in (1, 2):
-            os.dup2(nowhere.fileno(), stream)
+def _serve(pipe: Connection) -> None:
+    children.silence()
     while True:
         source, expressions = pipe.recv()
-        names: dict[str, Any] = {}
+        names: dict[str, object] = {}
         try:
             exec(source, names)
             pipe.send([to_numpy(eval(each, names)).copy() for each in expressions])
@@ -39,33 +37,23 @@ class Worker:
     """Starts its process when first needed, and again after a crash."""
 
     def __init__(self) -> None:
-        self._running: tuple[Any, Any] | None = None
-
-    def _start(self) -> tuple[Any, Any]:
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,), daemon=True)
-        process.start()
-        theirs.close()
-        return process, ours
+        self._running: tuple[BaseProcess, Connection] | None = None
+        self._stack = contextlib.ExitStack()
 
     def close(self) -> None:
-        if self._running:
-            (process, pipe), self._running = self._running, None
-            process.kill()
-            process.join()
-            pipe.close()
+        self._running = None
+        self._stack.close()
 
     def evaluate(self, source: str, expressions: Sequence[str]) -> list[Array]:
         """Run some lines, and return the arrays that expressions then give."""
-        process, pipe = self._running = self._running or self._start()
+        process, pipe = self._running = self._running or self._stack.enter_context(children.child(_serve))
         try:
             pipe.send((source, expressions))
             reply = pipe.recv() if pipe.poll(PATIENCE) else None
         except (EOFError, OSError):
             process.join(5)  # to learn how it ended
             self.close()
-            raise CrashedError(_ending(process.exitcode)) from None
+            raise CrashedError(_ending(process.exitcode or 0)) from None
         if reply is None:
             self.close()
             raise CrashedError(f"no answer in {PATIENCE} seconds")

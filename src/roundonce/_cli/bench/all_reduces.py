@@ -21,7 +21,7 @@ from roundonce._cli.bench import ranks
 from roundonce._cli.bench.checking import WrongResultError
 from roundonce._cli.bench.data import Data
 from roundonce._cli.bench.sizes import SHAPES, Size
-from roundonce._cli.display import milliseconds, new_table, percent, progress
+from roundonce._cli.display import Json, milliseconds, new_table, percent, progress
 from roundonce._cli.timing import median_seconds, sampler
 from roundonce._cli.workload import Workload, as_float64, relative_error, rounded_once
 from roundonce._core.dtypes import BY_NAME
@@ -91,7 +91,7 @@ def _ask(data: Data, method: str, way: str) -> Any:
     return getattr(_comparison(data), method)(way)
 
 
-def _rows(group: ranks.Ranks, data: Data) -> list[dict[str, Any]]:
+def _rows(group: ranks.Ranks, data: Data) -> list[Json]:
     def slowest_rank(way: str, calls: int) -> float:
         return statistics.fmean(max(group.run(_ask, data, "seconds", way)) for _ in range(calls))
 
@@ -114,7 +114,7 @@ def _rows(group: ranks.Ranks, data: Data) -> list[dict[str, Any]]:
     return [row | {"seconds": seconds[way]} for row, way in zip(rows, WAYS, strict=True)]
 
 
-def run(size: Size, count: int) -> dict[str, Any]:
+def run(size: Size, count: int) -> Json:
     """Return the figures, in the form that `--json` prints."""
     threads, rows = max(1, ro.get_num_threads() // count), []
     with progress() as say, ranks.started(count, threads) as group:
@@ -132,7 +132,7 @@ def run(size: Size, count: int) -> dict[str, Any]:
     }
 
 
-def render(figures: dict[str, Any]) -> Iterator[Table | str]:
+def render(figures: Json) -> Iterator[Table | str]:
     yield (
         f"All-reduce of {figures['bytes'] / 2**20:g} MB over loopback, on {figures['hardware']}, with torch "
         f"{figures['versions']['torch']}. Ranks: {figures['ranks']}; "

@@ -2,27 +2,27 @@
 
 import contextlib
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import roundonce as ro
 from roundonce._cli.bench import compare, machine, networks, one_thread, remotes, rows
 from roundonce._cli.bench.data import Data
 from roundonce._cli.bench.sizes import DTYPES, SHAPES, Shapes, Size, shapes_for
-from roundonce._cli.display import progress
+from roundonce._cli.display import Json, progress
 
 
-def records(results: Iterable[NamedTuple]) -> list[dict[str, Any]]:
+def records(results: Iterable[NamedTuple]) -> list[Json]:
     return [result._asdict() for result in results]
 
 
-def run(size: Size, device: str, operators: Collection[str]) -> dict[str, Any]:
+def run(size: Size, device: str, operators: Collection[str]) -> Json:
     """Return the figures, in the form that `--json` prints."""
 
     def is_wanted(row: str) -> bool:
         return not operators or row.split()[0].rstrip(",") in operators
 
     shapes, on_host = shapes_for(size, device), device == "cpu"
-    figures: dict[str, Any] = {"size": size.value, **machine.describe(device)}
+    figures: Json = {"size": size.value, **machine.describe(device)}
     with contextlib.ExitStack() as stack:
         say = stack.enter_context(progress())
         peers = stack.enter_context(remotes.started()) if on_host else []

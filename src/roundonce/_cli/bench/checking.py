@@ -1,13 +1,13 @@
 """Checking a result before it is timed. Of a large one, parts are checked that are spread across it."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 import roundonce as ro
 from roundonce._cli.workload import Workload, as_float64, relative_error, rounded_once
 from roundonce._core.dtypes import as_dtype
+from roundonce._core.shape_dtype import Array
 from roundonce.testing._arrays import to_numpy
 
 # About how many terms go into the parts that are checked.
@@ -20,7 +20,7 @@ class WrongResultError(Exception):
     """One of our results is not the exact answer rounded once."""
 
 
-def _parts(row: Workload, results: list[Any], terms: int) -> tuple[Workload, list[Any]]:
+def _parts(row: Workload, results: list[Array], terms: int) -> tuple[Workload, list[Array]]:
     """Return the same work on fewer rows or columns, always with the first and last, and its results."""
     arrays = [*row.inputs, *results]
     cuts = sorted(row.cuts, key=lambda cut: results[0].shape[cut[-1]])
@@ -39,7 +39,7 @@ def _parts(row: Workload, results: list[Any], terms: int) -> tuple[Workload, lis
     return row._replace(inputs=tuple(arrays[: len(row.inputs)])), arrays[len(row.inputs) :]
 
 
-def check_product(title: str, row: Workload, result: Any) -> None:
+def check_product(title: str, row: Workload, result: Array) -> None:
     part, (ours,) = _parts(row, [to_numpy(result)], _TERMS_IN_REFERENCE)
     with ro.use(backend="reference"):
         expected = part.ours(*part.inputs)
@@ -47,7 +47,7 @@ def check_product(title: str, row: Workload, result: Any) -> None:
         raise WrongResultError(f"{title} is not the exact answer rounded once")
 
 
-def errors(title: str, row: Workload, result: Any, stock_result: Any) -> tuple[float, float]:
+def errors(title: str, row: Workload, result: Array, stock_result: Array) -> tuple[float, float]:
     """Check our result, and return its error and stock PyTorch's."""
     results = [to_numpy(result), to_numpy(stock_result)]
     part, (ours, stock) = _parts(row, results, _TERMS)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import roundonce as ro
 from roundonce._cli.bench import checking, peers
@@ -59,7 +60,7 @@ def _deterministically(sample: Sampler, calls: int) -> float:
         torch.use_deterministic_algorithms(False)
 
 
-def _captured(call: Callable[[], Any]) -> Callable[[], None]:
+def _captured(call: Callable[[], object]) -> Callable[[], None]:
     """Return a warm call as a CUDA graph, which leaves out the host's time."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -68,7 +69,7 @@ def _captured(call: Callable[[], Any]) -> Callable[[], None]:
 
 
 @functools.lru_cache(maxsize=1)
-def _streams(shape: tuple[int, int], device: str) -> dict[str, tuple[Callable[[], Any], int]]:
+def _streams(shape: tuple[int, int], device: str) -> dict[str, tuple[Callable[[], object], int]]:
     """Return plain streaming kernels, each with the bytes that it moves."""
     source, target = (torch.ones(shape, device=device) for _ in range(2))
     return {
@@ -78,7 +79,7 @@ def _streams(shape: tuple[int, int], device: str) -> dict[str, tuple[Callable[[]
     }
 
 
-def _has_limit(row: Workload, result: Any, device: str) -> bool:
+def _has_limit(row: Workload, result: Tensor, device: str) -> bool:
     """A product waits for memory only if its largest array's elements are each used once."""
     largest = max(result.numel(), *(array.size for array in row.inputs))
     return not row.products or (device == "cpu" and row.products <= largest)
@@ -99,7 +100,7 @@ def _groups(name: str, names: Collection[str]) -> dict[str, list[str]]:
 
 
 def _rivals(
-    row: Workload, tensors: list[Any], result: Any, remotes: Sequence[Remote], wait: Callable[[], None]
+    row: Workload, tensors: list[Tensor], result: Tensor, remotes: Sequence[Remote], wait: Callable[[], None]
 ) -> dict[str, Sampler]:
     if not remotes:
         calls = peers.torch_calls(row, tensors, torch.empty_like(result))
@@ -119,7 +120,7 @@ def run(name: str, data: Data, device: str, remotes: Sequence[Remote]) -> Result
         remote.prepare(name, data)
     row = ROWS[name](data)
     tensors = row.tensors(device)
-    ours: Callable[..., Any] = functools.partial(row.ours, *tensors)
+    ours: Callable[..., Tensor] = functools.partial(row.ours, *tensors)
     stock = functools.partial(row.peers["torch"], torch, *tensors)
     result = ours()
     rivals = _rivals(row, tensors, result, remotes, wait) if has_peers else {}

@@ -4,12 +4,12 @@ import importlib.metadata
 import os
 import platform
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import roundonce as ro
 from roundonce._cli.bench import remotes
+from roundonce._cli.display import Json
 
 _CPU_INFO = Path("/proc/cpuinfo")
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
@@ -17,7 +17,7 @@ _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 _SETTINGS = ("OMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "XLA_FLAGS", "ATEN_CPU_CAPABILITY", "ROUNDONCE_CPU")
 
 
-def _processor() -> dict[str, Any]:
+def _processor() -> Json:
     """Only Linux tells us whether there are bfloat16 instructions, so elsewhere that is None."""
     from roundonce._backends.cpu import target
 
@@ -30,7 +30,7 @@ def _processor() -> dict[str, Any]:
     }
 
 
-def describe(device: str) -> dict[str, Any]:
+def describe(device: str) -> Json:
     packages = ["numpy", *remotes.installed()] if device == "cpu" else ["numpy", "torch"]
     versions = {each: importlib.metadata.version(each.replace("paddle", "paddlepaddle")) for each in packages}
     if device != "cpu":

@@ -1,17 +1,16 @@
 """`roundonce bench --model`: a whole model under `reproducible`, beside stock PyTorch."""
 
 import importlib.metadata
-import multiprocessing
-import signal
 from collections.abc import Iterator
-from typing import Any
+from multiprocessing.connection import Connection
 
 from rich.table import Table
 
-from roundonce._cli import display
+from roundonce._cli import children, display
 from roundonce._cli.bench import machine, model_tasks, report
 from roundonce._cli.bench.model_tasks import OURS, TASKS, WAYS, Result, Task
 from roundonce._cli.bench.sizes import Size
+from roundonce._cli.display import Json
 
 TOKENS = {Size.SMALL: [16], Size.MEDIUM: [128], Size.LARGE: [128, 512]}
 PATIENCE = 180  # seconds for one stock call, since 16-bit products can take minutes
@@ -40,8 +39,7 @@ def _check(model: str, tokens: int) -> None:
         raise ModelError(f"--model {model} takes {most} tokens, not {tokens}; try a smaller --size")
 
 
-def _serve(pipe: Any, task: Task) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+def _serve(pipe: Connection, task: Task) -> None:
     try:
         pipe.send(model_tasks.measure(task, on_call=lambda: pipe.send(None)))
     except Exception as error:
@@ -50,42 +48,34 @@ def _serve(pipe: Any, task: Task) -> None:
 
 def _in_a_process(task: Task) -> Result | None:
     """Return None for a stock call that outlasts our patience."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, task), daemon=True)
-    with theirs:
-        process.start()
     try:
-        reply = ours.recv()
-        while reply is None:
-            if not ours.poll(None if task.way == OURS else PATIENCE):
-                return None
-            reply = ours.recv()
+        with children.child(_serve, task) as (_, pipe):
+            reply = pipe.recv()
+            while reply is None:
+                if not pipe.poll(None if task.way == OURS else PATIENCE):
+                    return None
+                reply = pipe.recv()
     except EOFError:
         reply = "its process ended unexpectedly, perhaps for lack of memory"
-    finally:
-        process.kill()
-        process.join()
-        ours.close()
     if not isinstance(reply, Result):
         raise ModelError(f"--model {task.model} failed in a {task.name} ({task.way}): {reply}")
     return reply
 
 
-def _measure(task: Task) -> dict[str, Any] | None:
+def _measure(task: Task) -> Json | None:
     result = _in_a_process(task)
     if result and result.has_compiled:  # a user's later runs find the kernels on disk
         result = _in_a_process(task)
     return None if result is None else {"seconds": result.seconds, "peak_bytes": result.peak_bytes}
 
 
-def run(size: Size, model: str) -> dict[str, Any]:
+def run(size: Size, model: str) -> Json:
     _check(model, max(TOKENS[size]))
     rows = []
     with display.progress() as say:
         for name in TASKS:
             for tokens in TOKENS[size]:
-                row: dict[str, Any] = {"task": name, "tokens": tokens}
+                row: Json = {"task": name, "tokens": tokens}
                 for way in WAYS:
                     say(f"{name}, {tokens} tokens, {way}")
                     row[way] = _measure(Task(model, name, tokens, way))
@@ -95,7 +85,7 @@ def run(size: Size, model: str) -> dict[str, Any]:
     return {"model": model, **setting, "patience": PATIENCE, "rows": rows}
 
 
-def cells(figures: dict[str, Any]) -> Iterator[list[str]]:
+def cells(figures: Json) -> Iterator[list[str]]:
     for row in figures["rows"]:
         ours, *stock = found = [row[way] for way in WAYS]
         yield [
@@ -110,7 +100,7 @@ def cells(figures: dict[str, Any]) -> Iterator[list[str]]:
         ]
 
 
-def render(figures: dict[str, Any]) -> Iterator[Table | str]:
+def render(figures: Json) -> Iterator[Table | str]:
     yield f"{report.setting(figures)} Ours is bfloat16 under `reproducible`. Above 1, we are faster.\n"
     table = display.new_table(figures["model"], *HEADINGS)
     for line in cells(figures):

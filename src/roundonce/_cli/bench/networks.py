@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 import roundonce as ro
@@ -15,6 +16,7 @@ from roundonce._cli.bench.checking import WrongResultError
 from roundonce._cli.bench.data import Data
 from roundonce._cli.timing import median_seconds, sampler
 from roundonce._core.formulas import FUNCTIONS
+from roundonce._core.shape_dtype import Array
 from roundonce.testing._arrays import to_numpy
 
 _BAG, _BAG_WIDTH, _HEAD_WIDTH = 16, 128, 64
@@ -22,9 +24,9 @@ _ALL, _TWO = slice(None), slice(2)
 
 
 class Row(NamedTuple):
-    ours: Callable[..., Any]
-    stock: Callable[..., Any]
-    arrays: Callable[[Data], list[Any]]
+    ours: Callable[..., Array]
+    stock: Callable[..., Tensor]
+    arrays: Callable[[Data], list[np.ndarray]]
     # A part of each array that gives a part of the result, which comes last.
     parts: tuple[Any, ...] = (_TWO, _TWO)
 
@@ -37,28 +39,28 @@ class Result(NamedTuple):
     stock_float32: float
 
 
-def _rows(data: Data) -> list[Any]:
+def _rows(data: Data) -> list[np.ndarray]:
     return [data.normal(*data.shapes.layer)]
 
 
-def _positive(data: Data) -> list[Any]:
+def _positive(data: Data) -> list[np.ndarray]:
     return [np.abs(*_rows(data))]
 
 
-def _with_weights(count: int, data: Data) -> list[Any]:
+def _with_weights(count: int, data: Data) -> list[np.ndarray]:
     return [*_rows(data), *data.normal(count, data.shapes.layer[1], draw=1)]
 
 
-def _labelled(data: Data) -> list[Any]:
+def _labelled(data: Data) -> list[np.ndarray]:
     return [*_rows(data), data.uniform(*reversed(data.shapes.layer))]
 
 
-def _heads(data: Data) -> list[Any]:
+def _heads(data: Data) -> list[np.ndarray]:
     shape = 1, max(data.shapes.heads // 8, 1), data.shapes.layer[1] * 2 // 3, _HEAD_WIDTH
     return [data.normal(*shape, draw=draw) for draw in range(3)]
 
 
-def _bags(is_weighted: bool, data: Data) -> list[Any]:
+def _bags(is_weighted: bool, data: Data) -> list[np.ndarray]:
     rows, count = data.shapes.table[0], data.shapes.ids // 8
     ids = data.uniform(rows, count * _BAG).reshape(count, _BAG)
     return [ids, data.normal(rows, _BAG_WIDTH), *[data.normal(count, _BAG, draw=1)] * is_weighted]
@@ -75,7 +77,7 @@ def _bag_row(mode: str, is_weighted: bool = False) -> Row:
     )
 
 
-def _along(name: str, stock: Callable[..., Any], axis: int) -> Row:
+def _along(name: str, stock: Callable[..., Tensor], axis: int) -> Row:
     part = _TWO if axis else (..., _TWO)
     return Row(lambda x: getattr(ro, name)(x, axis), lambda x: stock(x, dim=axis), _rows, (part, part))
 
@@ -148,7 +150,7 @@ LAYER_ROWS = {
 OPERATORS = {name.split()[0] for name in OPERATOR_ROWS | LAYER_ROWS}
 
 
-def _check(title: str, row: Row, tensors: list[Any]) -> None:
+def _check(title: str, row: Row, tensors: list[Tensor]) -> None:
     *parts, of_result = row.parts
     with ro.use(backend="reference"):
         expected = row.ours(*[to_numpy(each[part]) for each, part in zip(tensors, parts, strict=True)])
@@ -156,7 +158,7 @@ def _check(title: str, row: Row, tensors: list[Any]) -> None:
         raise WrongResultError(f"{title} differs from the reference")
 
 
-def _there_and_back(function: Callable[..., Any], tensors: list[Any]) -> Callable[[], Any]:
+def _there_and_back(function: Callable[..., Tensor], tensors: list[Tensor]) -> Callable[[], object]:
     tensors = [each.detach().requires_grad_(each.is_floating_point()) for each in tensors]
     tracked, grad = [each for each in tensors if each.requires_grad], torch.randn_like(function(*tensors))
     return lambda: torch.autograd.grad(function(*tensors), tracked, grad)
@@ -170,7 +172,7 @@ def measure(name: str, data: Data, device: str) -> Iterator[Result]:
     wide = [each.float() if each.is_floating_point() else each for each in tensors]
     contenders = {"ours": (row.ours, tensors), "stock": (row.stock, tensors)}
     contenders |= {} if data.dtype == "float32" else {"wide": (row.stock, wide)}
-    ways: dict[str, Callable[..., Callable[[], Any]]] = {
+    ways: dict[str, Callable[..., Callable[[], object]]] = {
         name: lambda call, inputs: functools.partial(call, *inputs)
     }
     if name in LAYER_ROWS or name.startswith("embedding_bag"):

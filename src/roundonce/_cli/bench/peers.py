@@ -2,14 +2,16 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import TypeAlias
 
 import numpy as np
 
 from roundonce._cli.workload import Spelling, Workload
+from roundonce._core.shape_dtype import Array
 
-Calls: TypeAlias = dict[str, Callable[[], Any]]
+Calls: TypeAlias = dict[str, Callable[[], object]]
 
 CAREFUL = "careful "  # converts to float32, computes and converts back
 REUSING = "reusing "  # writes over an earlier result
@@ -20,11 +22,11 @@ def _of(library: str, spellings: Mapping[str, Spelling]) -> dict[str, Spelling]:
     return {name: each for name, each in spellings.items() if name.split()[0] == library}
 
 
-def _bound(spellings: Mapping[str, Spelling], *arguments: Any, kind: str = "") -> Calls:
+def _bound(spellings: Mapping[str, Spelling], *arguments: object, kind: str = "") -> Calls:
     return {kind + name: functools.partial(each, *arguments) for name, each in spellings.items()}
 
 
-def _widened(tensors: Any) -> list[Any]:
+def _widened(tensors: Iterable[Array]) -> list[Array]:
     return [each.float() if each.is_floating_point() else each for each in tensors]
 
 
@@ -32,17 +34,17 @@ def _careful(spelling: Spelling) -> Spelling:
     return lambda torch, *inputs: spelling(torch, *_widened(inputs)).to(inputs[0].dtype)
 
 
-def _careful_in_buffers(spelling: Spelling, out: Any, tensors: list[Any]) -> Spelling:
+def _careful_in_buffers(spelling: Spelling, out: Array, tensors: list[Array]) -> Spelling:
     wide_out, *buffers = _widened([out, *tensors])
 
-    def call(torch: Any, out: Any, *inputs: Any) -> Any:
+    def call(torch: ModuleType, out: Array, *inputs: Array) -> Array:
         wide = [x if buffer is x else buffer.copy_(x) for buffer, x in zip(buffers, inputs, strict=True)]
         return out.copy_(spelling(torch, wide_out, *wide))
 
     return call
 
 
-def torch_calls(row: Workload, tensors: list[Any], result: Any = None) -> Calls:
+def torch_calls(row: Workload, tensors: list[Array], result: Array = None) -> Calls:
     """Those that reuse memory write over `result`, if it is given."""
     import torch
 
@@ -59,7 +61,7 @@ def torch_calls(row: Workload, tensors: list[Any], result: Any = None) -> Calls:
     return calls | _bound(spellings, torch, *tensors) | _bound(reusing, torch, result, *tensors, kind=REUSING)
 
 
-def numpy_calls(row: Workload, like: np.ndarray[Any, Any]) -> Calls:
+def numpy_calls(row: Workload, like: np.ndarray) -> Calls:
     spellings = _of("numpy", row.peers)
     calls = _bound(spellings, np, *row.inputs)
     calls |= _bound(_of("numpy", row.reusing), np, np.empty_like(like), *row.inputs, kind=REUSING)
@@ -69,25 +71,25 @@ def numpy_calls(row: Workload, like: np.ndarray[Any, Any]) -> Calls:
 
 
 def _jitted(
-    spelling: Spelling, inputs: Any, reuses: bool
-) -> tuple[Callable[[], Any], Callable[[], Any] | None]:
+    spelling: Spelling, inputs: Sequence[np.ndarray], reuses: bool
+) -> tuple[Callable[[], object], Callable[[], object] | None]:
     """Return a compiled call and, if asked, one that is given its last result to write over."""
     jax = importlib.import_module("jax")
     # JAX would copy a transposed array into C order, and so do part of the work beforehand.
     flips = [each.ndim > 1 and not each.flags.c_contiguous for each in inputs]
     precision = functools.partial(jax.enable_x64, inputs[0].dtype == np.float64)
 
-    def flipped(arrays: Any) -> list[Any]:
+    def flipped(arrays: Sequence[Array]) -> list[Array]:
         return [each.mT if flip else each for each, flip in zip(arrays, flips, strict=True)]
 
-    def function(_: Any, *arrays: Any) -> Any:
+    def function(_: Array, *arrays: Array) -> Array:
         return spelling(jax, *flipped(arrays))
 
     with precision():
         arrays = [jax.numpy.asarray(each) for each in flipped(inputs)]
         compiled = jax.jit(function).lower(None, *arrays).compile()
 
-    def fresh() -> Any:
+    def fresh() -> Array:
         with precision():
             return compiled(None, *arrays).block_until_ready()
 

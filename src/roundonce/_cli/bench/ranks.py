@@ -1,21 +1,22 @@
 """Local processes that form a Gloo group over the loopback interface, and run what they are sent."""
 
 import contextlib
-import multiprocessing
 import os
-import signal
 import socket
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 import roundonce as ro
+from roundonce._cli import children
+
+Result = TypeVar("Result")
 
 
 class RankError(Exception):
@@ -27,8 +28,7 @@ def loopback() -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": next(name for _, name in socket.if_nameindex() if name.startswith("lo"))}
 
 
-def _serve(pipe: Any, rank: int, count: int, threads: int, store: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
+def _serve(pipe: Connection, rank: int, count: int, threads: int, store: str) -> None:
     os.environ.update(loopback())
     torch.set_num_threads(threads)
     ro.set_num_threads(threads)
@@ -43,21 +43,20 @@ def _serve(pipe: Any, rank: int, count: int, threads: int, store: str) -> None:
 
 
 class Ranks:
-    def __init__(self, pipes: list[Any]) -> None:
+    def __init__(self, pipes: list[Connection]) -> None:
         self._pipes = pipes
 
     def __len__(self) -> int:
         return len(self._pipes)
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    def run(self, function: Callable[..., Result], *arguments: object) -> list[Result]:
         """Call a module's function on every rank, and return the results. After an error, start new ranks."""
-        results: dict[Any, Any] = {}
+        results: dict[Connection, Result] = {}
         try:
             for pipe in self._pipes:
                 pipe.send((function, arguments))
             while len(results) < len(self):
-                ready: list[Any] = wait([each for each in self._pipes if each not in results])
-                pipe = ready[0]
+                pipe = cast(Connection, wait([each for each in self._pipes if each not in results])[0])
                 results[pipe], error = pipe.recv()
                 if error:
                     raise RankError(f"rank {self._pipes.index(pipe)} failed:\n{error}")
@@ -68,15 +67,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def started(count: int, threads: int) -> Iterator[Ranks]:
-    context, pipes = multiprocessing.get_context("spawn"), []
-    with contextlib.ExitStack() as stack:
-        store = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "store"))
-        for rank in range(count):
-            ours, theirs = context.Pipe()
-            pipes.append(stack.enter_context(ours))
-            process = context.Process(target=_serve, args=(theirs, rank, count, threads, store), daemon=True)
-            with theirs:
-                process.start()
-            stack.callback(process.join)
-            stack.callback(process.kill)
-        yield Ranks(pipes)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        store = str(Path(folder, "store"))
+        ranks = [children.child(_serve, rank, count, threads, store) for rank in range(count)]
+        yield Ranks([pipe for _, pipe in map(stack.enter_context, ranks)])

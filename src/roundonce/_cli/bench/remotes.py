@@ -4,12 +4,13 @@ import contextlib
 import functools
 import importlib.util
 import math
-import multiprocessing
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
+from roundonce._cli import children
 from roundonce._cli.bench.data import Data
 from roundonce._cli.bench.peers import REMOTE_CALLS, Calls
 from roundonce._cli.bench.rows import PRODUCT_ROWS, ROWS
@@ -22,18 +23,16 @@ class PeerError(Exception):
     """A peer's process raised an error, or ended."""
 
 
-def _seconds(call: Any, count: int) -> float:
+def _seconds(call: Callable[[], object], count: int) -> float:
     try:
         return sampler(call)(count)
     except (RuntimeError, ValueError, TypeError):  # it has no kernel for this type
         return math.inf
 
 
-def _serve(pipe: Any, library: str) -> None:
+def _serve(pipe: Connection, library: str) -> None:
     os.environ.update(JAX_PLATFORMS="cpu", THP_MEM_ALLOC_ENABLE="1")  # PyTorch reads it once, as it starts
-    with open(os.devnull, "w") as nowhere:  # Paddle and JAX log to both streams
-        os.dup2(nowhere.fileno(), 1)
-        os.dup2(nowhere.fileno(), 2)
+    children.silence()
     calls: Calls = {}
     try:
         for name, argument in iter(pipe.recv, None):
@@ -50,13 +49,8 @@ def _serve(pipe: Any, library: str) -> None:
 
 
 class Remote:
-    def __init__(self, library: str) -> None:
-        self.library = library
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, library), daemon=True)
-        self.process.start()
-        theirs.close()
+    def __init__(self, library: str, pipe: Connection) -> None:
+        self.library, self._pipe = library, pipe
 
     def takes(self, row: str) -> bool:
         """Spare a process the building of a row for which it has no call."""
@@ -90,10 +84,5 @@ def installed() -> list[str]:
 
 @contextlib.contextmanager
 def started() -> Iterator[list[Remote]]:
-    remotes = list(map(Remote, installed()))
-    try:
-        yield remotes
-    finally:
-        for remote in remotes:
-            remote.process.kill()
-            remote.process.join()
+    with contextlib.ExitStack() as stack:
+        yield [Remote(each, stack.enter_context(children.child(_serve, each))[1]) for each in installed()]

@@ -2,14 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from rich.table import Table
 
 from roundonce._cli.bench.sizes import DTYPES
-from roundonce._cli.display import milliseconds, new_table, percent
-
-Row: TypeAlias = dict[str, Any]
+from roundonce._cli.display import Json, milliseconds, new_table, percent
 
 
 class Sheet(NamedTuple):
@@ -25,7 +23,7 @@ class Column(NamedTuple):
     show: Callable[[Any], str]
     over: str | None = None  # the field to divide by, which makes this a ratio with a mean
 
-    def value(self, row: Row) -> Any:
+    def value(self, row: Json) -> Any:
         value = row.get(self.field)
         return value / row[self.over] if self.over and value is not None else value
 
@@ -68,7 +66,7 @@ _PRODUCTS = [
 _FLOAT8 = [_TYPE._replace(heading="other\ntype"), _TIME, _STOCK, ratio("ml_dtypes", "ml_dtypes"), *_BEST]
 
 
-def sheet_of(title: str, rows: list[Row], columns: list[Column]) -> Sheet:
+def sheet_of(title: str, rows: list[Json], columns: list[Column]) -> Sheet:
     values = {column: [column.value(row) for row in rows] for column in columns}
     values = {column: each for column, each in values.items() if any(value is not None for value in each)}
     lines = [
@@ -83,9 +81,9 @@ def sheet_of(title: str, rows: list[Row], columns: list[Column]) -> Sheet:
     return Sheet(title, headings, lines, ["geometric mean", *means] if any(means) else [])
 
 
-def _side_by_side(title: str, rows: list[Row], peers: dict[str, str]) -> Sheet:
+def _side_by_side(title: str, rows: list[Json], peers: dict[str, str]) -> Sheet:
     """Give each type's ratio to each of some peers, which are by their fields."""
-    merged: dict[str, Row] = {}
+    merged: dict[str, Json] = {}
     for row in rows:
         own = merged.setdefault(row["row"], {"row": row["row"]})
         own |= {f"{row['dtype']} {field}": value for field, value in row.items()}
@@ -97,7 +95,7 @@ def _side_by_side(title: str, rows: list[Row], peers: dict[str, str]) -> Sheet:
     return sheet_of(title, list(merged.values()), columns)
 
 
-def sheets(figures: dict[str, Any]) -> dict[str, Sheet]:
+def sheets(figures: Json) -> dict[str, Sheet]:
     """Return a table for each section that was measured, by its key in the figures and then any type."""
     found = {}
     for key, title, columns in [("rows", "", _COMPARISON), ("products", "Products, in ", _PRODUCTS)]:
@@ -122,7 +120,7 @@ def sheets(figures: dict[str, Any]) -> dict[str, Sheet]:
     return found
 
 
-def setting(figures: dict[str, Any]) -> str:
+def setting(figures: Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in figures["versions"].items())
     sentences = [f"Size {figures['size']}, on {figures['hardware']}, against {versions}."]
     if "processor" in figures:
@@ -135,7 +133,7 @@ def setting(figures: dict[str, Any]) -> str:
     return " ".join(sentences)
 
 
-def render(figures: dict[str, Any]) -> Iterator[Table | str]:
+def render(figures: Json) -> Iterator[Table | str]:
     yield f"{setting(figures)}\nUnder a peer's name is its time over ours: above 1, we are faster.\n"
     for sheet in sheets(figures).values():
         table = new_table(sheet.title, *sheet.headings)

@@ -17,11 +17,11 @@ _REPS = (16, 4)
 _TOKENS, _HEAD_WIDTH = 128, 64
 
 
-def _zipf(data: Data) -> spell.Array:
+def _zipf(data: Data) -> np.ndarray:
     return data.zipf(data.shapes.table[0], data.shapes.ids)
 
 
-def _table_grad(data: Data, ids: spell.Array, rows: int = 0) -> Workload:
+def _table_grad(data: Data, ids: np.ndarray, rows: int = 0) -> Workload:
     return spell.embedding_grad(data.terms(len(ids), data.shapes.table[1]), ids, rows or data.shapes.table[0])
 
 
@@ -73,7 +73,7 @@ def _odd(data: Data) -> tuple[int, int]:
     return data.shapes.matrix[0] - 1, data.shapes.matrix[1] - 3
 
 
-def _split(data: Data, *last: int) -> spell.Array:
+def _split(data: Data, *last: int) -> np.ndarray:
     """Return about a matrix's worth of values, in a shape that ends as given."""
     return data.normal(int(np.prod(data.shapes.matrix) // np.prod(last)), *last)
 
@@ -85,7 +85,7 @@ def _narrow_lookup(data: Data, width: int) -> Workload:
     )
 
 
-def _segments_with(data: Data, ids: spell.Array) -> Workload:
+def _segments_with(data: Data, ids: np.ndarray) -> Workload:
     return spell.segment_sum(data.normal(len(ids), 8), ids, data.shapes.segments)
 
 
@@ -175,7 +175,7 @@ def _linear(rows: int, layout: str, data: Data) -> Workload:
     return spell.matmul(*{"x @ w.T": (x, w.T), "grad @ w": (grad, w), "grad.T @ x": (grad.T, x)}[layout])
 
 
-def _heads(data: Data, draw: int) -> spell.Array:
+def _heads(data: Data, draw: int) -> np.ndarray:
     return data.normal(data.shapes.heads, _TOKENS, _HEAD_WIDTH, draw=draw)
 
 

@@ -1,7 +1,5 @@
 """A call and then its gradients, by the operator's own rule and so with no framework."""
 
-from typing import Any
-
 import numpy as np
 
 from roundonce._autograd import DEFINITIONS
@@ -14,7 +12,7 @@ from roundonce.testing._generator import Case
 
 
 class _NumPy:
-    def apply(self, operation: Operation) -> Any:
+    def apply(self, operation: Operation) -> object:
         return run(operation)
 
     def zeros(self, like: ShapeDtype) -> Array:

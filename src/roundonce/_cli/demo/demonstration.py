@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from rich.table import Table
@@ -15,12 +14,13 @@ from roundonce._cli.demo.words import MOST_WORDS, Text
 from roundonce._cli.display import console, milliseconds, new_table, percent, progress
 from roundonce._cli.timing import race
 from roundonce._cli.workload import Workload, relative_error
+from roundonce._core.shape_dtype import Array
 
 _ROUNDS = 3
 
 
-def _contenders(step: Workload, has_torch: bool) -> dict[str, Callable[[], Any]]:
-    contenders: dict[str, Callable[[], Any]] = {
+def _contenders(step: Workload, has_torch: bool) -> dict[str, Callable[[], Array]]:
+    contenders: dict[str, Callable[[], Array]] = {
         "ours": partial(step.ours, *step.inputs),
         "NumPy": partial(step.peers["numpy"], np, *step.inputs),
     }

@@ -5,7 +5,6 @@ words, puts the averages through a linear layer, and sums the results.
 """
 
 from collections.abc import Generator
-from typing import Any
 
 import numpy as np
 
@@ -13,13 +12,14 @@ import roundonce as ro
 from roundonce._cli import workloads
 from roundonce._cli.demo.words import Text
 from roundonce._cli.workload import Workload
+from roundonce._core.shape_dtype import Array
 
 WIDTH = 128
 WINDOW = 16
 _MASKED_SHARE = 0.15
 
 
-def steps(text: Text, dtype: str) -> Generator[Workload, Any, None]:
+def steps(text: Text, dtype: str) -> Generator[Workload, Array, None]:
     """Yield each step, and be sent our result of it."""
     rng = np.random.default_rng(0)
     rows, window = len(text.vocabulary), min(WINDOW, len(text.ids))
@@ -28,7 +28,7 @@ def steps(text: Text, dtype: str) -> Generator[Workload, Any, None]:
     kept = rng.random((windows, window)) >= _MASKED_SHARE
     ids = text.ids[: kept.size].reshape(kept.shape)[kept]
 
-    def random(*shape: int) -> Any:
+    def random(*shape: int) -> np.ndarray:
         return rng.standard_normal(shape, np.float32)
 
     table = yield workloads.cast(random(rows, WIDTH), dtype)

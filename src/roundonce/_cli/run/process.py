@@ -15,6 +15,7 @@ from roundonce._cli.run.mailbox import Letter, say
 from roundonce._cli.run.settings import Settings, from_table
 from roundonce._dispatch import chip
 from roundonce._dispatch.call_counts import CallCounts
+from roundonce._modes.report import Report
 
 
 class Process:
@@ -24,7 +25,7 @@ class Process:
         self._counting = contextlib.ExitStack()
         self._call_counts: CallCounts | None = None
         self._open: dict[str, contextlib.ExitStack] = {}  # by framework
-        self._watches: dict[str, Any] = {}
+        self._watches: dict[str, Report] = {}
         self._slot: Path | None = None
 
     def begin(self, package: str) -> None:
@@ -67,7 +68,7 @@ class Process:
         is_float32 = any(keywords.get("float32") for keywords in blocks.values())
         if (is_float32 or "reproducible" in blocks) and os.getpid() == self._script_pid:
             say(f"roundonce: --{'float32' if is_float32 else 'reproducible'} does not cover Paddle's calls")
-        # Either block has its calls judged, and with neither, a CPU could not run most 16-bit ones.
+        # Either block has its calls checked, and with neither, a CPU could not run most 16-bit ones.
         if "patch" in blocks or not blocks:
             self._enter("paddle", "patch")
 

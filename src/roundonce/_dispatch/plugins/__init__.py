@@ -2,7 +2,6 @@
 
 import importlib.metadata
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 from roundonce._core.dtypes import BY_NAME, DType
 from roundonce._dispatch.names import type_named
@@ -25,24 +24,27 @@ _EXPECTED_TYPES = [
 ]
 
 
-def _strings(listed: Any, what: str) -> list[str]:
-    is_list = isinstance(listed, Collection) and not isinstance(listed, str)
-    if not (is_list and all(isinstance(each, str) for each in listed)):
-        raise TypeError(f"{what} must be a list of names, not {listed!r}")
-    return list(listed)
+def _strings(listed: object, what: str) -> list[str]:
+    if (
+        isinstance(listed, Collection)
+        and not isinstance(listed, str)
+        and all(isinstance(x, str) for x in listed)
+    ):
+        return list(listed)
+    raise TypeError(f"{what} must be a list of names, not {listed!r}")
 
 
 class Plugin:
     """What a plug-in's module declares."""
 
-    def __init__(self, name: str, module: Any) -> None:
+    def __init__(self, name: str, module: object) -> None:
         self.name = name
         if (version := getattr(module, "PROTOCOL", None)) != PROTOCOL:
             raise ValueError(f"its PROTOCOL is {version!r}, but this roundonce speaks protocol {PROTOCOL}")
         if not isinstance(claims := getattr(module, "TYPES", None), Mapping):
             raise TypeError('it needs TYPES, such as {"reduce": ["float16"]}')
         self.devices = _strings(getattr(module, "DEVICES", ["cpu"]), "DEVICES")
-        self._kernels: dict[str, Callable[[Any], object]] = {}
+        self._kernels: dict[str, Callable[[object], object]] = {}
         self._types: dict[str, frozenset[DType]] = {}
         for primitive, listed in claims.items():
             if primitive not in PRIMITIVES:

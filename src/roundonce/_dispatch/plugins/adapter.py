@@ -42,7 +42,7 @@ class Adapter:
     def _rows(self, plan: Gather | Scatter) -> View:
         return staging.beside(staging.as_numpy(plan.keys.rows).astype(np.int64), plan.out)
 
-    def _offer(self, public: type, plan: Plan, *fields: Any, is_expressible: bool = True) -> None:
+    def _offer(self, public: type, plan: Plan, *fields: object, is_expressible: bool = True) -> None:
         """Hand over a plan's `fields`, unless they would mean something else, or hold a type that is news."""
         if plan.out.size == 0:
             return

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roundonce._arrays.numpy import native_type
 from roundonce._core.dtypes import BY_NAME
@@ -29,7 +28,7 @@ class Buffer:
     device: str
     owner: Any  # keeps the memory alive; its own shape and strides may differ
 
-    def numpy(self) -> NDArray[Any]:
+    def numpy(self) -> np.ndarray:
         """Return the same memory as a NumPy array, if it is on the host."""
         if self.device != "cpu":
             raise ValueError(f"a buffer on {self.device} cannot be viewed as a NumPy array")

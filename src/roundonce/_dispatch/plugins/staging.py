@@ -1,9 +1,6 @@
 """Moving a plan's views between a plug-in's device and the host."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from roundonce._arrays import Frontend, frontend_of
 from roundonce._arrays import numpy as numpy_frontend
@@ -17,7 +14,7 @@ def as_buffer(view: View, device: str) -> Buffer:
     return Buffer(view.address, view.shape, view.strides, view.dtype.name, device, view.owner)
 
 
-def as_numpy(view: View) -> NDArray[Any]:
+def as_numpy(view: View) -> np.ndarray:
     return as_buffer(view, HOST).numpy()
 
 
@@ -50,7 +47,7 @@ def write_back(view: View, copy: View) -> None:
         frontend.assign(view.owner, frontend.from_numpy(as_numpy(mirror).copy(), frontend.device(view.owner)))
 
 
-def beside(array: NDArray[Any], view: View) -> View:
+def beside(array: np.ndarray, view: View) -> View:
     """Return a NumPy array's contents on the device that a view is on."""
     if frontend := frontend_on_device(view):
         return frontend.view(frontend.from_numpy(array, frontend.device(view.owner)), "rows")
