@@ -4,7 +4,7 @@ PYTEST := .venv/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 ROUTINE := not huge and not exhaustive and not thorough
 
 .PHONY: run test test-quick test-all test-huge test-exhaustive test-triton test-opinfo find-stalls find-cliffs bench gpu
-.PHONY: test-bounds test-same-bits test-arm test-windows
+.PHONY: count-architectures count-operators test-bounds test-same-bits test-arm test-windows
 .PHONY: test-newest test-oldest-llvmlite test-oldest-torch test-oldest-triton
 
 run: .venv-run/.installed
@@ -51,6 +51,9 @@ test-bounds: .venv/.installed
 
 test-opinfo: .venv/.installed
 	.venv/bin/python tools/compare_opinfo.py $(ARGS)
+
+count-architectures count-operators: .venv/.installed
+	HF_HUB_OFFLINE=1 .venv/bin/python tools/$(subst -,_,$@).py $(ARGS)
 
 find-stalls: .venv/.installed
 	.venv/bin/python benchmarks/find_stalls.py $(ARGS)
