@@ -32,8 +32,7 @@ def problem() -> str | None:
 def _train(model: Transformer, autocast: AbstractContextManager[object]) -> None:
     adam = torch.optim.AdamW(model.parameters())
     momentum = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=0.01)
-    fused = [torch.optim.AdamW(model.parameters(), weight_decay=each, fused=True) for each in (0.0, 0.01)]
-    for optimizer in (momentum, momentum, adam, *fused):
+    for optimizer in (momentum, momentum, adam, torch.optim.AdamW(model.parameters(), fused=True)):
         ids = torch.randint(WORDS, (_BATCH, _TOKENS))
         with autocast:
             logits, labels = model(ids, []).flatten(0, 1), ids.masked_fill(torch.rand(ids.shape) < 0.3, -100)
