@@ -15,7 +15,8 @@ from support import assert_same_bits, make_data, reference
 
 import roundonce as ro
 from roundonce.paddle import patch
-from roundonce.paddle._patch import optimisers, widened
+from roundonce.paddle._table import TABLE
+from roundonce.paddle._table.entries import Stock
 from roundonce.torch import reproducible
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accumulating with FP16")
@@ -95,6 +96,7 @@ maximum(x, v) + minimum(x, y) + x.clip(-1, 1) + x.sign()
 where(x > 0, x, y) + x.masked_fill(x > 0, 2) + lerp(x, y, 0.25)
 x.max(1) + x.min(1) + x.amax(1) + x.topk(2, 1)[0].sum(1)
 x.argmax(-1)
+argmax(x, axis=1, dtype="int32")
 concat([x, y], 1) + stack([x, y], 1).flatten(1, 2)
 x.split(2, -1)[1] * x.chunk(2, -1)[0]
 tril(x) + triu(x) + x.flip(0) + x.roll(1, 2) + roll(x=x, shifts=1)
@@ -203,9 +205,8 @@ def test_meanings_are_those_of_paddles_float32_kernels(line, dtype):
 
 
 def test_every_widened_name_is_a_kernel():
-    assert [
-        name for name in [*widened.OVERRIDES, *optimisers.NAMES] if not hasattr(paddle._C_ops, name)
-    ] == []
+    names = [name for name, entry in TABLE.items() if entry.stock & (Stock.WIDENS | Stock.IS_STEP)]
+    assert [name for name in names if not hasattr(paddle._C_ops, name)] == []
 
 
 def normal(dtype, *shapes):
@@ -220,7 +221,6 @@ EXACT = [
     ("x.cumsum(0)", lambda x, w, v: ro.cumsum(x, 0)),
     ("x.std(0)", lambda x, w, v: ro.std(x, 0, ddof=1)),
     ("x.norm()", lambda x, w, v: ro.norm(x)),
-    ("x.tanh()", lambda x, w, v: ro.tanh(x)),
     ("x @ w", lambda x, w, v: ro.matmul(x, w)),
     ("F.linear(x, w, v)", lambda x, w, v: ro.matmul(x, w, add=v)),
     ("v.expand([300, 8])", lambda x, w, v: ro.tile(v, (300, 1))),
@@ -230,7 +230,6 @@ EXACT = [
     ("w.index_put([ids], x, True)", lambda x, w, v: ro.index_put(w, (IDS,), x, accumulate=True)),
     ("assigned(w, ids, x)", lambda x, w, v: ro.index_put(w, (IDS,), x)),
     ("x + v", lambda x, w, v: ro.index_add(x, np.arange(300), ro.tile(v, (300, 1)))),
-    ("x * v", lambda x, w, v: ro.vecdot(x[..., None], v[:, None])),
     ("F.softmax(x)", lambda x, w, v: ro.nn.softmax(x)),
     ("F.log_softmax(x, 0)", lambda x, w, v: ro.nn.log_softmax(x, 0)),
     ("x.logsumexp(1)", lambda x, w, v: ro.nn.logsumexp(x)),
@@ -271,6 +270,31 @@ def test_bits_are_those_of_the_reference_from_pytorch(line, ours, dtype):
 
 
 FORMULAS = """
+x.exp()
+x.expm1()
+x.log()
+x.log1p()
+x.sqrt()
+x.rsqrt()
+x.tanh()
+x.sigmoid()
+x.erf()
+x.sin()
+x.cos()
+x.reciprocal()
+x.square()
+x**0
+x**3
+x**1.7
+1.7**x
+x.detach().flip(0) ** x
+x ** x.detach().flip(0)
+x.detach().flip(0) / x
+x / 0.3
+0.3 - x
+(x[:10] * x.detach().reshape([20, 10])).flatten()
+(x.detach().reshape([20, 10]) / x[:10]).flatten()
+(x.detach().reshape([20, 10]) - x[:10]).flatten()
 x.log2()
 x.log10()
 x.tan()
@@ -305,6 +329,14 @@ def test_formulas_have_the_bits_that_they_have_from_pytorch():
             expected.backward(PyTorch.array(grad))
             assert_same_bits(array(found), PyTorch.to_numpy(expected.detach()))
             assert_same_bits(array(x.grad), PyTorch.to_numpy(theirs.grad))
+
+
+def test_a_gradient_of_several_steps_has_a_derivative():
+    x = half([2, 4])
+    with patch():
+        (slope,) = paddle.grad(16 / x, x, create_graph=True)
+        slope.backward()
+    assert (array(slope).tolist(), array(x.grad).tolist()) == ([-4, -1], [4, 0.5])
 
 
 def test_a_cast_to_float16_rounds_to_nearest():

@@ -126,5 +126,6 @@ def test_odd_cases_have_the_same_gradient():
     assert_same(torch.func.vjp(torch.rsqrt, a)[1](g), expected)
     wide = PRINTED["div_backward"](g.float(), a.detach().float(), b.detach().float())
     assert_same(gradients(a / b.float(), [a, b], g.float()), [each.bfloat16() for each in wide])
+    assert not gradients((a / 3).sqrt().sgn(), a, g)[0].nan_to_num().any()  # its zeros have no memory
     with pytest.raises(RuntimeError, match="size of tensor a"):
         a / b.T

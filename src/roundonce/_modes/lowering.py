@@ -3,7 +3,9 @@
 A *lowering* takes the arguments of one of a framework's kernels, and gives its results by our operations.
 """
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 Lowering: TypeAlias = Callable[..., Any]
@@ -15,6 +17,11 @@ class UncoveredError(ValueError):
 
 # Lowerings and our operations raise these before they write, so the framework's kernel can still answer.
 DECLINED = (IndexError, TypeError, ValueError)
+
+
+@functools.cache
+def parameters(lowering: Lowering) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(lowering).parameters
 
 
 def require(condition: object, complaint: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from roundonce._core.report import Row, Unchecked
+from roundonce._modes.patch import Coverage
 
 _HEADINGS = ("Error", "One rounding", "Calls", "Against", "Operator", "Type", "Shapes", "Where")
 _NUMBER_COLUMNS = 3
@@ -18,7 +19,7 @@ def _where(row: Row | Unchecked) -> str:
 
 
 def _type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.").removeprefix("paddle.")
+    return str(dtype).rpartition(".")[2]
 
 
 def _percent(share: float) -> str:
@@ -67,8 +68,8 @@ class Report:
     A subclass adds a list by extending `_sections` and `_as_json`.
     """
 
-    def __init__(self, patch: str) -> None:
-        self._patch = patch  # the call that is assumed, as it prints
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage = coverage  # of the patch that is assumed
         self._lock = threading.Lock()
         self._rows: dict[bool, dict[Row, Row]] = {True: {}, False: {}}  # by whether the patch takes them
         self._unchecked: collections.Counter[Unchecked] = collections.Counter()
@@ -134,8 +135,8 @@ class Report:
     def _sections(self) -> dict[str, list[str]]:
         """Return the printed lines, by their title. A section with none is left out."""
         return {
-            f"{self._patch} takes over:": _table(self.rows),
-            f"{self._patch} does not mend:": [*self._unmended_lines()],
+            f"{self._coverage} takes over:": _table(self.rows),
+            f"{self._coverage} does not mend:": [*self._unmended_lines()],
             "Not checked:": [*unchecked_lines(self.unchecked)],
         }
 

@@ -1,6 +1,7 @@
 """Paddle's ways of writing arguments."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
@@ -10,6 +11,8 @@ from paddle.utils.decorator_utils import ParamAliasDecorator
 from roundonce._arrays.paddle import is_traced
 from roundonce._core.dtypes import FLOAT_TYPES
 
+Axes: TypeAlias = paddle.Tensor | Sequence[int | paddle.Tensor] | int | None
+
 _FLOATS = [getattr(paddle, dtype.name, None) for dtype in FLOAT_TYPES]
 
 
@@ -18,7 +21,7 @@ def aliases(**others: str) -> ParamAliasDecorator:
     return ParamAliasDecorator({name: [other] for name, other in others.items()})
 
 
-def check_tensor(value: Any, name: str) -> None:
+def check_tensor(value: object, name: str) -> None:
     if not isinstance(value, paddle.Tensor):
         raise TypeError(f"{name} must be a Paddle tensor in dynamic mode, not {type(value).__name__}")
 
@@ -52,7 +55,7 @@ def as_ints(value: Any) -> Any:
     return as_ints(value.tolist()) if isinstance(value, paddle.Tensor | np.ndarray | np.generic) else value
 
 
-def reduced_axes(x: paddle.Tensor, axis: Any) -> Any:
+def reduced_axes(x: paddle.Tensor, axis: Axes) -> Any:
     """Return a reduction's axes in our terms. In Paddle none means all, and a 0-d tensor has an axis 0."""
     axes = as_ints(axis)
     return None if axes == () or (x.ndim == 0 and axes in (0, -1, (0,), (-1,))) else axes

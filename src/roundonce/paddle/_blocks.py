@@ -11,7 +11,9 @@ from roundonce._dispatch.settings import applying, current_settings
 from roundonce.paddle import _patch
 from roundonce.paddle._calls import Call
 from roundonce.paddle._checking import checked
-from roundonce.paddle._interception import WHOLE, intercepting
+from roundonce.paddle._interception import intercepting
+from roundonce.paddle._table import entry_of
+from roundonce.paddle._table.entries import Stock
 from roundonce.paddle._watch import Report, watched
 
 
@@ -19,7 +21,7 @@ def _meet(call: Call) -> Any:
     holders = _blocks.holders
     reports = [each for each in holders if isinstance(each, Report)]
     is_patched, is_narrow = len(reports) < len(holders), _patch.is_narrow(call)
-    if call.name in WHOLE and not (is_patched and is_narrow):
+    if not (is_patched and is_narrow) and Stock.IS_SPELLED_OUT in entry_of(call).stock:
         return call.run()  # and we meet its parts
 
     def compute(call: Call) -> Any:

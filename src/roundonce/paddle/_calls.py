@@ -1,7 +1,7 @@
 """One call that a program makes to Paddle."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +15,17 @@ core: Any = paddle.base.core
 HALVES = (paddle.bfloat16, paddle.float16)
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
+def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
+
+
+def tracked(results: list[Tensor]) -> list[tuple[int, Tensor]]:
+    """Return the results that a backward pass may reach, and their places."""
+    return [(place, each) for place, each in enumerate(results) if is_traced(each) and not each.is_leaf]
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
@@ -30,13 +35,13 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def index_entries(index: Any) -> tuple[Any, ...]:
+def index_entries(index: object) -> tuple[Any, ...]:
     """Return what stands between square brackets, with arrays for its lists."""
     entries = index if isinstance(index, tuple) else (index,)
     return tuple([np.array(each) if isinstance(each, list | tuple | range) else each for each in entries])
 
 
-def is_basic(index: Any) -> bool:
+def is_basic(index: object) -> bool:
     """Tell whether an index selects a view."""
     return not any(isinstance(each, Tensor | np.ndarray) and each.ndim for each in index_entries(index))
 

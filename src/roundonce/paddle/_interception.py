@@ -18,6 +18,8 @@ from paddle import Tensor, _C_ops, _legacy_C_ops
 from roundonce._autograd.paddle_graph import raising_as_hooks_did
 from roundonce._dispatch.settings import thread_state
 from roundonce.paddle._calls import Call, core
+from roundonce.paddle._table import TABLE
+from roundonce.paddle._table.entries import Stock
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -44,14 +46,6 @@ _METHODS = {
     "clone": "assign",
     "copy_": "copy_",
 }
-# Paddle spells these out in several kernels, each of which rounds.
-_WHOLE = (
-    paddle.nn.functional.cross_entropy,
-    paddle.nn.functional.scaled_dot_product_attention,
-    paddle.var,
-    paddle.std,
-)
-WHOLE = frozenset(each.__name__ for each in _WHOLE)
 
 _state = thread_state
 _meet: Callable[[Call], Any] = Call.run
@@ -128,8 +122,8 @@ def intercepting(meet: Callable[[Call], Any]) -> Iterator[None]:
             _replace(
                 stack, Tensor, reflected, _swapped(_in_front(name, _swapped(getattr(Tensor, reflected))))
             )
-        for function in _WHOLE:
-            _divert(stack, inspect.unwrap(function))
+        for name in [name for name, entry in TABLE.items() if Stock.IS_SPELLED_OUT in entry.stock]:
+            _divert(stack, inspect.unwrap(getattr(paddle.nn.functional, name, None) or getattr(paddle, name)))
         for name in ("run_backward", "run_partial_grad"):
             _replace(stack, eager, name, _raising_plainly(getattr(eager, name)))
         yield

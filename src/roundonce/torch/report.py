@@ -4,7 +4,6 @@ from typing import Any
 
 from roundonce._core.report import Float64Row, Row, Unchecked
 from roundonce._modes import report
-from roundonce._modes.patch import Coverage
 
 __all__ = ["ACCUMULATION", "USES", "Float64Row", "Report", "Row", "Unchecked"]  # pickles name the rows here
 
@@ -14,10 +13,6 @@ _ADVICE = "Gradients are added up in 16 bits. To do that in float32: parameter.g
 
 class Report(report.Report):
     """The calls that a `watch` block has seen. Print it, or read its three lists."""
-
-    def __init__(self, coverage: Coverage) -> None:
-        super().__init__(str(coverage))
-        self._coverage = coverage
 
     def _worth_showing(self, unmended: list[Row]) -> list[Row]:
         shown = super()._worth_showing(unmended)

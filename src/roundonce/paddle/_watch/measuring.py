@@ -1,53 +1,39 @@
 """Measuring a call and its gradient against Paddle's float64 kernels, on copies of its operands."""
 
-import math
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
 import roundonce as ro
 from roundonce._core.report import Float64Row, Row
+from roundonce._core.shape_dtype import Array
+from roundonce._modes.watch import Origin, Pieces, row
 from roundonce.paddle._arguments import as_type, holds_floats
 from roundonce.paddle._calls import HALVES, Call
 
 
-def _values(tensor: Tensor) -> Any:
-    return ro.cast(tensor.detach(), "float64").numpy().ravel()
+def _beside(exact: Tensor, result: Tensor) -> Pieces:
+    found, wanted = (ro.cast(each.detach(), "float64").numpy().ravel() for each in (result, exact))
+    return [(found, wanted)]
 
 
-def _relative_error(result: Tensor, exact: Any) -> float:
-    """Return the length of the error over that of the exact answer. An infinity or NaN may be right."""
-    found = _values(result)
-    wrong = (found != exact) & ~(np.isnan(found) & np.isnan(exact))
-    with np.errstate(all="ignore"):
-        error, size = (
-            math.sqrt(each @ each) for each in (found[wrong] - exact[wrong], exact[np.isfinite(exact)])
-        )
-    return error and (error / size if size and math.isfinite(error) else math.inf)
-
-
-def _rows(
-    operator: str, terms: Tensor, found: list[Any], exact: list[Any], where: tuple[str, str, str]
-) -> Iterator[Row]:
+def _rows(operator: str, terms: Tensor, found: list[Array], exact: list[Array], at: Origin) -> Iterator[Row]:
     for result, wanted in zip(found, exact, strict=True):
         if result is not None and result.dtype in HALVES and result.size:
-            values, rounded = _values(wanted), ro.cast(wanted.detach(), result.dtype)
-            errors = _relative_error(result, values), _relative_error(rounded, values)
-            yield Float64Row(
-                operator, result.dtype, tuple(terms.shape), tuple(result.shape), *where, *errors, 1
-            )
+            best = ro.cast(wanted.detach(), result.dtype)
+            yield row(Float64Row, operator, at, terms, result, best, functools.partial(_beside, wanted))
 
 
-def _copy(tensor: Tensor) -> Any:
+def _copy(tensor: Tensor) -> Array:
     copy = tensor.detach().clone()
     copy.stop_gradient = tensor.stop_gradient
     return copy
 
 
-def _in_float64(value: Any) -> Any:
+def _in_float64(value: object) -> object:
     if isinstance(value, Tensor) and holds_floats(value):
         wide = ro.cast(value.detach(), "float64")
         wide.stop_gradient = value.stop_gradient
@@ -65,7 +51,7 @@ def _outputs(call: Call, compute: Callable[[Call], Any]) -> list[Tensor]:
     return call.outputs(compute(call))
 
 
-def _gradients(call: Call, compute: Callable[[Call], Any], position: int, grad: Tensor) -> list[Any]:
+def _gradients(call: Call, compute: Callable[[Call], Any], position: int, grad: Tensor) -> list[Array]:
     result = _outputs(call, compute)[position]
     paddle.autograd.backward([result], [ro.cast(grad.detach(), result.dtype)])
     return [each.grad for each in call.tensors()]

@@ -10,6 +10,7 @@ import paddle
 from roundonce._core.places import users_place
 from roundonce._core.report import Unchecked
 from roundonce._modes import report
+from roundonce._modes.patch import Coverage
 from roundonce._modes.report import unchecked_lines
 
 
@@ -33,7 +34,7 @@ class Report(report.Report):
     """The calls that a `watch` block has seen. Print it, or read its four lists."""
 
     def __init__(self) -> None:
-        super().__init__("patch()")
+        super().__init__(Coverage(float32=False, matmul=False))
         self._missing: collections.Counter[Unchecked] = collections.Counter()
 
     @property

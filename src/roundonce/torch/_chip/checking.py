@@ -4,9 +4,10 @@ A chip has one kernel for an operator's gradient, where PyTorch may call several
 is counted by the nodes of its graph, and not by their kernels.
 """
 
+import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,6 +18,7 @@ from roundonce._arrays.torch_private import current_backward_pass, current_node,
 from roundonce._core.places import Place, users_place
 from roundonce._dispatch import call_counts, chip
 from roundonce._dispatch.settings import applying, current_settings
+from roundonce._modes.chip import GradientCheck
 from roundonce._ops.base.operation import OPERATIONS
 from roundonce.torch import _origins
 from roundonce.torch._chip import names
@@ -115,18 +117,9 @@ def kernel(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     return _unchecked(proceed, args, keywords)
 
 
-class _Gradient:
-    """A hook on all the nodes that one call made, which has their first run in each backward pass checked."""
-
-    def __init__(self, call: str, operator: str | None, place: Place) -> None:
-        self._call, self._operator, self._place = call, operator, place
-        self._settings, self._last_pass = current_settings(), -1
-
-    def __call__(self, grads: Any) -> None:
-        if self._last_pass != current_backward_pass() and (tensors := _tensors(grads)):
-            self._last_pass = current_backward_pass()
-            with applying(self._settings):
-                chip.check_support(self._call, self._operator, _type_name(tensors), self._place)
+def _hook(check: GradientCheck, grads: Sequence[Tensor | None]) -> None:
+    if tensors := _tensors(grads):
+        check(current_backward_pass(), _type_name(tensors))
 
 
 def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
@@ -137,11 +130,8 @@ def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     _check(name, args, keywords)
     result = _unchecked(proceed, args, keywords)
     if next_node_number() > first:
-        is_sparse = operator == "embedding" and len(args) > 4 and args[4]
-        gradient = "embedding_sparse_grad" if is_sparse else operator and f"{operator}_grad"
-        hook = _Gradient(
-            call.replace(names.call(name), f"{names.call(name)}_grad"), gradient, _place(_running_node())
-        )
+        is_sparse = operator == "embedding" and len(args) > 4 and bool(args[4])
+        hook = functools.partial(_hook, GradientCheck(call, operator, _place(_running_node()), is_sparse))
         for node in _origins.nodes_behind(result, first):
             if not hasattr(node, "variable"):
                 node.metadata[_HAS_HOOK] = True

@@ -9,7 +9,6 @@ machine. It raises `UncoveredError` for a call that it cannot take. It may have 
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import tree_leaves
-from roundonce._modes.lowering import DECLINED, Lowering, UncoveredError
+from roundonce._modes.lowering import DECLINED, Lowering, UncoveredError, parameters
 from roundonce.errors import UnsupportedError
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import REPRODUCIBLE, Override, seen_by
@@ -47,14 +46,9 @@ def without_autocast(lowering: Lowering) -> Lowering:
     return plain
 
 
-@functools.cache
-def _parameters(lowering: Lowering) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(lowering).parameters
-
-
 def functional(lowering: Lowering, args: tuple[Any, ...], keywords: Mapping[str, Any], **offered: Any) -> Any:
     """Run a lowering on a call's inputs, with those of the offered keywords that it has."""
-    offered["like"], names = keywords.get("out"), _parameters(lowering)
+    offered["like"], names = keywords.get("out"), parameters(lowering)
     inputs = {key: each for key, each in keywords.items() if key != "out"}
     return lowering(*args, **inputs, **{key: each for key, each in offered.items() if key in names})
 
@@ -87,10 +81,10 @@ def _deliver(result: Tensor, out: Tensor, is_in_place: bool) -> Tensor:
 
 
 def routed(name: str, lowering: Lowering, otherwise: Otherwise) -> Override:
-    written, parameters = _operators.written(name), _parameters(lowering)
+    written, names = _operators.written(name), parameters(lowering)
     is_in_place = name.partition(".")[0].endswith("_")
     out_names = [] if is_in_place else [each for _, each in written]
-    takes_out, takes_like = is_in_place and "out" in parameters, bool(out_names) and "like" in parameters
+    takes_out, takes_like = is_in_place and "out" in names, bool(out_names) and "like" in names
 
     def around_stock(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         try:
@@ -126,4 +120,4 @@ def routed(name: str, lowering: Lowering, otherwise: Otherwise) -> Override:
             return proceed(*args, **keywords) if result is None else result
         return otherwise(reason, proceed, args, keywords)
 
-    return around_stock if "proceed" in parameters else override
+    return around_stock if "proceed" in names else override

@@ -82,7 +82,7 @@ class _Recorded(torch.autograd.Function):
             return None, None, None, *found
         tensors = context.saved_tensors
         known = dict(zip(saved, tensors, strict=True), **scalars, g=grad)
-        is_plain = may_take(grad, *tensors) and has_storage(grad) and grad.data_ptr()
+        is_plain = _are_plain(grad, *tensors)
         is_seen = torch.is_grad_enabled() or torch.is_autocast_enabled(grad.device.type) or is_observed()
         for place, rule in reversed(
             [*enumerate(rules)]
@@ -99,13 +99,18 @@ class _Recorded(torch.autograd.Function):
         return None, None, None, *found
 
 
+def _are_plain(*tensors: Tensor) -> bool:
+    """A gradient of zeros may have no memory."""
+    return may_take(*tensors) and all(has_storage(each) and each.data_ptr() for each in tensors)
+
+
 def _plain_type(args: Sequence[Any]) -> torch.dtype | None:
     tensors = [each for each in args if type(each) not in (int, float)]
     if not tensors or not all(isinstance(each, Tensor) for each in tensors):
         return None
     first, last = tensors[0], tensors[-1]
     is_alike = first is last or (first.dtype is last.dtype and first.device == last.device)
-    return first.dtype if is_alike and first.dtype in NARROW and may_take(*tensors) else None
+    return first.dtype if is_alike and first.dtype in NARROW and _are_plain(*tensors) else None
 
 
 def _lowering(formula: str, proceed: Callable[..., Any], /, *args: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from roundonce._arrays import torch_private
 from roundonce._core.shared import Shared
 from roundonce._modes.patch import Coverage
+from roundonce._modes.watch import skip
 from roundonce.torch import _operators, _origins
 from roundonce.torch._dispatcher import WATCH, Override, overriding, overriding_everywhere
 from roundonce.torch._table import SPELLINGS, SUMS, norm_gradient, rounds_nothing
@@ -35,9 +36,8 @@ def _choose(name: str) -> Override | None:
 
 
 def _note_compiled() -> None:
-    measuring.skip(
-        _watches.holders, "compiled code", "The kernels that torch.compile generates cannot be seen"
-    )
+    reason = "The kernels that torch.compile generates cannot be seen"
+    skip(_watches.holders, "compiled code", reason, _origins.current())
 
 
 @contextlib.contextmanager

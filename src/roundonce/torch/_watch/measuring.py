@@ -1,15 +1,16 @@
 """Measuring one call of a kernel, beside which it runs unchanged."""
 
 import contextlib
-import math
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import current_node, tree_leaves
 from roundonce._modes.lowering import DECLINED
+from roundonce._modes.watch import Pieces, add, row, skip
 from roundonce.errors import UnsupportedError
 from roundonce.torch import _operators, _origins
 from roundonce.torch._patch.answering import takes
@@ -17,8 +18,10 @@ from roundonce.torch._table import summing_of
 from roundonce.torch._table.entries import Summing
 from roundonce.torch._table.operands import NARROW
 from roundonce.torch._watch import accumulation, float64
-from roundonce.torch._watch.errors import relative_error
-from roundonce.torch.report import ACCUMULATION, USES, Float64Row, Report, Row, Unchecked
+from roundonce.torch.report import ACCUMULATION, USES, Float64Row, Report, Row
+
+Args: TypeAlias = tuple[Any, ...]
+Keywords: TypeAlias = dict[str, Any]
 
 # `patch(matmul=True)` takes the composite operators that lead to these.
 _ATTENTION = (
@@ -26,15 +29,22 @@ _ATTENTION = (
     "aten::_native_multi_head_attention",
     "aten::_transformer_encoder_layer",
 )
+_CHUNK = 2**20  # elements compared at a time, which bounds the float64 temporaries
 
 
-def skip(reports: Sequence[Report], operator: str, reason: str) -> None:
-    entry = Unchecked(operator, reason, *_origins.current(), calls=0)
-    for report in reports:
-        report._skip(entry)
+def _beside(exact: Tensor, result: Tensor) -> Pieces:
+    """A sparse result's duplicates are added as PyTorch will add them."""
+    if result.is_sparse and exact.is_sparse:
+        result, exact = result.coalesce(), exact.coalesce()
+        if torch.equal(result.indices(), exact.indices()):
+            result, exact = result.values(), exact.values()
+    dense = result.to_dense(), exact.to_dense()
+    pair = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in dense]
+    for found, wanted in zip(*(torch.split(each.reshape(-1), _CHUNK) for each in pair), strict=True):
+        yield found.double(), wanted.double()
 
 
-def _is_narrow(value: Any) -> bool:
+def _is_narrow(value: object) -> bool:
     return isinstance(value, Tensor) and float64.is_narrow(value.dtype)
 
 
@@ -52,8 +62,7 @@ def _rows(
                 if rounded
                 else (wanted.coalesce() if wanted.is_sparse else wanted).to(result.dtype)
             )
-            errors = relative_error(result, wanted), relative_error(best, wanted)
-            yield kind(operator, result.dtype, tuple(terms.shape), tuple(result.shape), *origin, *errors, 1)
+            yield row(kind, operator, origin, terms, result, best, functools.partial(_beside, wanted))
 
 
 def _named(operator: str, results: list[Any], parts: Sequence[str] = (), is_list: bool = False) -> list[str]:
@@ -63,7 +72,7 @@ def _named(operator: str, results: list[Any], parts: Sequence[str] = (), is_list
 
 
 def _against_ours(
-    summing: Summing, run: Callable[[], Any], args: Any, keywords: Any
+    summing: Summing, run: Callable[[], Any], args: Args, keywords: Keywords
 ) -> tuple[Any, list[Row]] | None:
     try:  # before an input is overwritten
         if (rounded := summing.results(args, keywords)) is None:
@@ -86,8 +95,8 @@ def _against_float64(
     name: str,
     summing: Summing | None,
     run: Callable[[], Any],
-    args: Any,
-    keywords: Any,
+    args: Args,
+    keywords: Keywords,
 ) -> tuple[Any, list[Row]]:
     operator, reference = summing.operator if summing else _operators.label(name), None
     if not (reason := float64.obstacle(name, args, keywords)):
@@ -113,7 +122,7 @@ def _against_float64(
                     Float64Row, names, summing.terms_in(args) if summing else floats[0], results, reference()
                 )
             ]
-    skip(reports, operator, reason)
+    skip(reports, operator, reason, _origins.current())
     return returned, []
 
 
@@ -126,7 +135,9 @@ def _accumulated(name: str, run: Callable[[], Any], *terms: Tensor) -> tuple[Any
     return gradient, [*_rows(Float64Row, [operator], terms[1], [gradient], [total])]
 
 
-def measured(reports: Sequence[Report], name: str, run: Callable[[], Any], args: Any, keywords: Any) -> Any:
+def measured(
+    reports: Sequence[Report], name: str, run: Callable[[], Any], args: Args, keywords: Keywords
+) -> Any:
     summing = summing_of(name, args)
     is_attention = name.startswith(_ATTENTION) and args[0].dtype in NARROW
     mending = [
@@ -148,9 +159,5 @@ def measured(reports: Sequence[Report], name: str, run: Callable[[], Any], args:
         else:
             outcome = _against_float64(reports, name, summing, run, args, keywords)
     returned, rows = outcome
-    for report in reports:
-        for row in rows:
-            report._add(row, report in mending)
-            if report in mending and row.one_rounding == math.inf:  # the right answer overflows too
-                report._add(row, False)
+    add(reports, rows, mending)
     return returned

@@ -1,18 +1,20 @@
 """Optimisers' steps. Paddle's float32 kernel takes the step, and what is kept in 16 bits is rounded once."""
 
 import functools
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
 import roundonce as ro
-from roundonce.paddle._calls import HALVES, Call, core, mapped, tensors_in
+from roundonce._core.shape_dtype import Array
+from roundonce.paddle._calls import HALVES, core, mapped, tensors_in
+from roundonce.paddle._table.entries import Stock, kernels
+from roundonce.paddle._table.operands import Kernel
 
-NAMES = """
+_NAMES = """
 sgd_ asgd_ momentum_ merged_momentum_ adam_ merged_adam_ adamw_ adamax_ nadam_ radam_ adagrad_ adadelta_
 rmsprop_ lamb_
-""".split()  # noqa: SIM905
+"""
 
 
 @functools.cache
@@ -20,18 +22,18 @@ def _parameters(name: str) -> list[str]:
     return list(core.eager.ops.get_core_ops_args_info()[name])
 
 
-def _wide_gradient(grad: Tensor, param: Tensor) -> Any:
+def _wide_gradient(grad: Tensor, param: Tensor) -> Array:
     if grad.is_selected_rows():
         rows = grad._get_tensor_from_selected_rows()
         return ro.embedding_grad(rows, grad.rows(), len(param), dtype="float32")
     return ro.cast(grad, "float32") if grad.dtype in HALVES else grad
 
 
-def _step(call: Call) -> Any:
-    given = dict(zip(_parameters(call.name), call.args, strict=True))
+def _step(proceed: Kernel, *args: Array) -> Array:
+    given = dict(zip(_parameters(proceed.__name__), args, strict=True))
     params, grads = (list(tensors_in([given[key]])) for key in ("param", "grad"))
     if given.get("lazy_mode") and any(each.is_selected_rows() for each in grads):
-        raise TypeError("a dense gradient would update every row")
+        return None  # a dense gradient would update every row
     masters = list(tensors_in([given["master_param"]])) if given["multi_precision"] else []
     wide = {id(param): master for param, master in zip(params, masters, strict=False)}
     wide |= {id(grad): _wide_gradient(grad, param) for grad, param in zip(grads, params, strict=True)}
@@ -41,11 +43,11 @@ def _step(call: Call) -> Any:
     with paddle.no_grad():
         wide |= {id(each): ro.cast(each, "float32") for each in state if id(each) not in wide}
         given |= {"master_param": None, "multi_precision": False}
-        returned = call.function(*mapped(lambda each: wide.get(id(each), each), tuple(given.values())))
+        returned = proceed(*mapped(lambda each: wide.get(id(each), each), tuple(given.values())))
         for each in state:
             ro.cast(wide[id(each)], each.dtype, out=each)
     narrow = {id(wide[id(each)]): each for each in state}
     return mapped(lambda each: narrow.get(id(each), each), returned)
 
 
-OVERRIDES = dict.fromkeys(NAMES, _step)
+TABLE = kernels({_NAMES: _step}, Stock.IS_STEP)

@@ -3,7 +3,7 @@
 import functools
 import math
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -11,22 +11,20 @@ from paddle import Tensor, _C_ops
 
 import roundonce as ro
 from roundonce._core.arguments import as_axes, as_axis
+from roundonce._core.shape_dtype import Array
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.dropping import DroppingAttention
-from roundonce.paddle._arguments import holds_floats, reduced_axes
-from roundonce.paddle._calls import Call
-from roundonce.paddle._patch.arithmetic import add, dropped, multiply
-from roundonce.paddle._patch.overrides import applied, half_type, reshaped, with_arguments, with_call
-from roundonce.paddle._patch.widened import widened
-
-KEEP_THEIR_KEYWORDS = ("cross_entropy", "scaled_dot_product_attention")
+from roundonce.paddle._arguments import Axes, holds_floats, reduced_axes
+from roundonce.paddle._table.arithmetic import Operand, computed
+from roundonce.paddle._table.entries import Stock, kernels
+from roundonce.paddle._table.operands import Kernel, applied, half_type, reshaped, widened
 
 
-def _along_an_axis(layer: Callable[..., Any]) -> Callable[..., Any]:
+def _along_an_axis(layer: Kernel) -> Kernel:
     return lambda x, axis=-1: layer(x, axis) if x.ndim else reshaped(layer(reshaped(x, [1]), axis), [])
 
 
-def _logsumexp(x: Tensor, axis: Any = None, keepdim: bool = False) -> Any:
+def _logsumexp(x: Tensor, axis: Axes = None, keepdim: bool = False) -> Array:
     axes = as_axes(reduced_axes(x, axis), x.ndim)
     kept = [each for each in range(x.ndim) if each not in axes]
     shape, terms = [x.shape[each] for each in kept], math.prod(x.shape[each] for each in axes)
@@ -34,7 +32,7 @@ def _logsumexp(x: Tensor, axis: Any = None, keepdim: bool = False) -> Any:
     return reshaped(found, [1 if each in axes else n for each, n in enumerate(x.shape)]) if keepdim else found
 
 
-def _as_rows(x: Tensor, first_axis: int, *weights: Tensor | None) -> list[Any]:
+def _as_rows(x: Tensor, first_axis: int, *weights: Tensor | None) -> list[Array]:
     half_type(x)
     width = math.prod(x.shape[first_axis:])
     flat = [each if each is None else reshaped(each, [each.size]) for each in weights]
@@ -43,33 +41,32 @@ def _as_rows(x: Tensor, first_axis: int, *weights: Tensor | None) -> list[Any]:
 
 def _layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, epsilon: float, first_axis: int
-) -> Any:
+) -> Array:
     return reshaped(ro.nn.layer_norm(*_as_rows(x, first_axis, weight, bias), eps=epsilon), x.shape)
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, shape: Sequence[int], epsilon: float) -> Any:
+def _rms_norm(x: Tensor, weight: Tensor | None, shape: Sequence[int], epsilon: float) -> Array:
     if list(x.shape[x.ndim - len(shape) :]) != list(shape):
         raise ValueError(f"input has shape {tuple(x.shape)}, which does not end in {tuple(shape)}")
     rows, weight = _as_rows(x, x.ndim - len(shape), weight)
     squares = ro.vecdot(rows.detach(), rows.detach(), dtype="float32")
-    inverse = ro.rsqrt(add(epsilon, squares, "float32", 1 / max(rows.shape[-1], 1)))
+    inverse = ro.rsqrt(computed("add", epsilon, squares, 1 / max(rows.shape[-1], 1), dtype="float32"))
     return reshaped(ro.nn.rms_norm(rows, weight, eps=epsilon), x.shape), inverse.flatten()
 
 
-def _gelu(x: Tensor, approximate: bool | str = False, name: str | None = None) -> Any:
+def _gelu(x: Tensor, approximate: bool | str = False, name: str | None = None) -> Array:
     kind = approximate if isinstance(approximate, str) else "tanh" if approximate else "none"
     return ro.nn.gelu(x, approximate=kind)
 
 
-def _swiglu(x: Tensor, y: Tensor | None) -> Any:
-    dtype = half_type(x, y)
+def _swiglu(x: Tensor, y: Tensor | None) -> Array:
     gate, value = x.chunk(2, -1) if y is None else (x, y)
-    return multiply(ro.nn.silu(gate), value, dtype)
+    return computed("mul", ro.nn.silu(gate), value, dtype=half_type(x, y))
 
 
 def _softmax_and_loss(
     x: Tensor, label: Tensor, is_soft: bool, has_logits: bool, is_stable: bool, ignored: int, axis: int
-) -> Any:
+) -> Array:
     """Paddle's kernel would limit the loss to 64."""
     if not (has_logits and x.size):
         return _C_ops.cross_entropy_with_softmax(x, label, is_soft, has_logits, is_stable, ignored, axis)
@@ -85,14 +82,14 @@ def _softmax_and_loss(
 
 
 @functools.lru_cache(maxsize=1)
-def _with_our_kernel(loss: types.FunctionType) -> Callable[..., Any]:
+def _with_our_kernel(loss: types.FunctionType) -> Kernel:
     """Copy Paddle's function, which has its own ways to weigh and to count the rows."""
-    kernels = types.SimpleNamespace(**vars(_C_ops) | {"cross_entropy_with_softmax": _softmax_and_loss})
-    return types.FunctionType(loss.__code__, loss.__globals__ | {"_C_ops": kernels}, None, loss.__defaults__)
+    ours = types.SimpleNamespace(**vars(_C_ops) | {"cross_entropy_with_softmax": _softmax_and_loss})
+    return types.FunctionType(loss.__code__, loss.__globals__ | {"_C_ops": ours}, None, loss.__defaults__)
 
 
 def _cross_entropy(
-    call: Call,
+    proceed: types.FunctionType,
     input: Tensor,
     label: Tensor,
     weight: Tensor | None = None,
@@ -103,14 +100,15 @@ def _cross_entropy(
     use_softmax: bool = True,
     label_smoothing: float = 0.0,
     name: str | None = None,
-) -> Any:
-    dtype, axis = half_type(input), as_axis(axis, input.ndim)
+) -> Array:
+    dtype, place = half_type(input), as_axis(axis, input.ndim)
     is_soft = soft_label or holds_floats(label)
-    if label_smoothing and (ignore_index >= 0 or label.ndim == input.ndim or axis != input.ndim - 1):
+    if label_smoothing and (ignore_index >= 0 or label.ndim == input.ndim or place != input.ndim - 1):
         is_soft = True
     if weight is not None or is_soft or not (use_softmax and input.size):
-        return widened(call._replace(function=_with_our_kernel(call.function)), dtype)
-    logits = input if axis == input.ndim - 1 else input.moveaxis(axis, -1)
+        how = ignore_index, reduction, soft_label, axis, use_softmax, label_smoothing
+        return widened(_with_our_kernel(proceed), input, label, weight, *how, to=dtype)
+    logits = input if place == input.ndim - 1 else input.moveaxis(axis, -1)
     labels = label.squeeze(axis) if label.ndim == input.ndim else label
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     if reduction == "mean":
@@ -123,17 +121,19 @@ def _cross_entropy(
     return reshaped(found, [*label.shape, *[1] * bool(label_smoothing)]) if reduction == "none" else found
 
 
-def _dropout(call: Call, x: Tensor, seed: Any, p: Any, is_test: bool, mode: str, *others: Any) -> Any:
+def _dropout(
+    proceed: Kernel, x: Tensor, seed: object, p: Operand, is_test: bool, mode: str, *others: object
+) -> Array:
     """Paddle draws what it would have drawn. Its 16-bit kernel would round `1 - p`."""
     dtype, share = half_type(x), 1 - float(p)
     if is_test:
-        return multiply(x, 1 if mode == "upscale_in_train" else share, dtype)
-    kept = call.function(paddle.ones(x.shape, "float32"), seed, p, False, "downgrade_in_infer", *others)
+        return computed("mul", x, 1 if mode == "upscale_in_train" else share)
+    kept = proceed(paddle.ones(x.shape, "float32"), seed, p, False, "downgrade_in_infer", *others)
     boost = 1 / share if share and mode == "upscale_in_train" else 1
-    return dropped(ro.cast(kept, dtype), boost, x, dtype)
+    return computed("dropout", x, ro.cast(kept, dtype), boost)
 
 
-def _swap_heads(x: Any) -> Any:
+def _swap_heads(x: Tensor) -> Array:
     """Paddle has positions before heads, and we after."""
     return x.swapaxes(-2, -3)
 
@@ -150,10 +150,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = True,
     name: str | None = None,
-) -> Any:
+) -> Array:
     half_type(query, key, value)
     if query.ndim not in (3, 4) or not (enable_gqa or query.shape[-2] == key.shape[-2]):
-        raise TypeError("it is Paddle's to refuse")
+        return None  # Paddle refuses it
     query, key, value = map(_swap_heads, (query, key, value))
     fields = query, key, value, None if is_causal else attn_mask, bool(is_causal), scale or None
     if not (training and dropout_p):
@@ -165,22 +165,19 @@ def _attention(
     return _swap_heads(applied(DroppingAttention(*fields, kept, boost)))
 
 
-OVERRIDES = {
-    **with_arguments(
-        {
-            "softmax": _along_an_axis(ro.nn.softmax),
-            "log_softmax": _along_an_axis(ro.nn.log_softmax),
-            "logsumexp": _logsumexp,
-            "layer_norm": _layer_norm,
-            "rms_norm": _rms_norm,
-            "gelu": _gelu,
-            "silu": ro.nn.silu,
-            "swish": ro.nn.silu,
-            "swiglu": _swiglu,
-            "scaled_dot_product_attention": _attention,
-        }
-    ),
-    "dropout": with_call(_dropout),
-    "cross_entropy": with_call(_cross_entropy),
-    "cross_entropy_with_softmax": lambda call: widened(call._replace(function=_softmax_and_loss)),
-}
+TABLE = kernels(
+    {
+        "softmax": _along_an_axis(ro.nn.softmax),
+        "log_softmax": _along_an_axis(ro.nn.log_softmax),
+        "logsumexp": _logsumexp,
+        "layer_norm": _layer_norm,
+        "rms_norm": _rms_norm,
+        "gelu": _gelu,
+        "silu swish": ro.nn.silu,
+        "swiglu": _swiglu,
+        "dropout": _dropout,
+        "cross_entropy_with_softmax": functools.partial(widened, _softmax_and_loss),
+    }
+) + kernels(
+    {"cross_entropy": _cross_entropy, "scaled_dot_product_attention": _attention}, Stock.IS_SPELLED_OUT
+)
