@@ -31,7 +31,9 @@ from roundonce._ops import scatters as _scatters
 from roundonce._ops import segments as _segments
 from roundonce._ops import stepwise as _stepwise  # noqa: F401
 from roundonce._ops import tile as _tile
+from roundonce._ops.layers import channels as _channels  # noqa: F401
 from roundonce._ops.layers import dropping as _dropping  # noqa: F401
+from roundonce._ops.layers import lengths as _lengths  # noqa: F401
 from roundonce.errors import FallbackWarning, UnsupportedError
 
 __version__ = "0.2.0"

@@ -196,7 +196,7 @@ def test_a_formulas_gradients_are_the_same_in_every_framework(operator, framewor
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
-@in_each(PyTorch, Paddle, Jax, operators=["exp", "var", "layer_norm"])
+@in_each(PyTorch, Paddle, Jax, operators=["exp", "var"])
 def test_a_formula_says_which_derivatives_it_lacks(operator, framework):
     x, function = framework.array(np.float32([1, 2])), lambda x: (operator_named(operator)(x),)
     with pytest.raises((NotImplementedError, OSError), match=f"gradient of {operator} has no derivative"):

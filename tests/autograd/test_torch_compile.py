@@ -18,7 +18,11 @@ from roundonce._ops.ctc import CtcLoss
 from roundonce._ops.draws import Draw
 from roundonce._ops.fourier import Fourier
 from roundonce._ops.grid_sampling import GridSample
+from roundonce._ops.layers.channels import ChannelNorm, ChannelStatistics
 from roundonce._ops.layers.dropping import DroppingAttention
+from roundonce._ops.layers.labels import NllLoss, TotalWeight
+from roundonce._ops.layers.lengths import vector_norm
+from roundonce._ops.layers.rowwise import Rowwise
 from roundonce._ops.moments import Spread
 from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
@@ -90,6 +94,11 @@ def op_calls():
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")
         internal(DroppingAttention)(x, x, x, None, True, None, ids > 0, 1.5).sum().backward()
+        mean, rest, factor, _ = internal(ChannelStatistics)(x.detach(), 0, 1e-5)
+        internal(ChannelNorm)(x, x[0], None, mean, rest, factor, 0, 1e-5).sum().backward()
+        internal(Rowwise)(*vars(vector_norm(x, 1, [0], "float32")).values())
+        internal(NllLoss)(x, ids, None, 1, -100, "float32", "mean").backward()
+        internal(TotalWeight)(x, ids, x[0], 1, -100, "float32")
     return calls
 
 

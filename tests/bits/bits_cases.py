@@ -183,6 +183,7 @@ ACTIVATIONS = {
     "softplus:beta": lambda d: F.softplus(d(), 1.7, 5),
     "glu": lambda d: F.glu(d(), 0),
     "prelu": lambda d: F.prelu(d(), d(67)),
+    "silu:twice": lambda d: twice(F.silu, d()),
     "threshold": lambda d: F.threshold(d(), 0.3, -0.7),
 }
 
@@ -277,6 +278,7 @@ PRODUCTS = {
     "attention:bias": lambda d: F.scaled_dot_product_attention(*qkv(d), d(9, 9), scale=0.3),
     "attention:grouped": lambda d: F.scaled_dot_product_attention(*qkv(d, 1), d.mask(9, 9), enable_gqa=True),
     "flash_attention": lambda d: aten._scaled_dot_product_flash_attention_for_cpu(*qkv(d), is_causal=True),
+    "attention:twice": lambda d: twice(lambda x: F.scaled_dot_product_attention(x, x, x), d(2, 9, 8)),
     "attention:dropout": lambda d: F.scaled_dot_product_attention(*qkv(d), dropout_p=0.3),
 }
 
@@ -354,6 +356,17 @@ NORMS = {
     "instance_norm": lambda d: F.instance_norm(d(4, 6, 3, 7), weight=d(6), bias=d(6)),
     "batch_norm": lambda d: batch_norm(d, training=True),
     "batch_norm:eval": lambda d: batch_norm(d, training=False),
+    "batch_norm:kernel": lambda d: aten._native_batch_norm_legit(d(4, 5, 21), d(5), d(5), True, 0.1, 1e-5),
+    "group_norm:kernel": lambda d: aten.native_group_norm_backward(
+        *[d.constant(*each) for each in [(4, 6, 21), (4, 6, 21), (4, 2), (4, 2), (6,)]],
+        4,
+        6,
+        21,
+        2,
+        [True] * 3,
+    ),
+    "layer_norm:twice": lambda d: twice(lambda x: F.layer_norm(x, [67], d.constant(67)), d()),
+    "renorm": lambda d: d().renorm(2, 0, 8),
     "weight_norm": lambda d: torch._weight_norm(d(), d(6, 1)),
 }
 

@@ -220,9 +220,10 @@ def test_more_labels_than_float16_can_count():
     ],
     ids=["cross_entropy", "layer_norm", "attention"],
 )
-def test_a_formula_keeps_pytorchs_other_derivatives(layer):
+def test_a_formula_has_its_other_derivatives_too(layer):
     def derivatives(x):
         (grad,) = torch.autograd.grad(layer(x.requires_grad_()), x, create_graph=True)
+        assert torch.equal(grad, *torch.autograd.grad(layer(x), x))
         batched = torch.autograd.functional.jacobian(layer, x, vectorize=True)
         return *torch.autograd.grad(grad.square().sum(), x), torch.func.jacfwd(layer)(x.detach()), batched
 

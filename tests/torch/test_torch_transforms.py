@@ -1,17 +1,15 @@
 """Under `reproducible`, torch.func's transforms give the bits of the plain calls, or are refused."""
 
-import functools
-
 import pytest
 import torch
 from support import assert_same_bits
 from torch import func
 from torch.nn import functional
 
-import roundonce as ro
 from roundonce.torch import reproducible
 
 LABELS = torch.tensor([0, 5, 2, 7])
+WEIGHTS = torch.arange(1, 9, dtype=torch.bfloat16)
 # Each takes an example of shape (4, 8), a weight of shape (8, 8) and a bias of shape (8,).
 CALLS = {
     "linear": functional.linear,
@@ -29,6 +27,9 @@ CALLS = {
     "native_layer_norm": lambda x, w, b: torch.native_layer_norm(x, [8], w[0], None, 1e-5)[0] + b,
     "conv1d": lambda x, w, b: functional.conv1d(x[None], w.view(8, 4, 2), b),
     "group_norm": lambda x, w, b: functional.group_norm(x.T[None], 2, w[0], b),
+    "batch_norm": lambda x, w, b: functional.batch_norm(x, None, None, w[0], b, True),
+    "weighted cross_entropy": lambda x, w, b: functional.cross_entropy(x + w[0] + b, LABELS, WEIGHTS),
+    "other norms": lambda x, w, b: torch.linalg.norm(functional.silu(x + w[0] + b), 1, 1),
     "prelu": lambda x, w, b: functional.prelu(functional.logsigmoid(x + w[0]), b),
     "mse_loss": lambda x, w, b: functional.mse_loss(functional.elu(x), w[:4] + b),
 }
@@ -97,11 +98,13 @@ def test_forward_mode(batches):
     x, w, b = batches
     found = func.jvp(lambda x: functional.linear(x, w[0], b[0]), (x[0],), (x[1],))
     assert_same_bits(found, (functional.linear(x[0], w[0], b[0]), functional.linear(x[1], w[0])))
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        func.jvp(lambda x: functional.layer_norm(x, [8]), (x[0],), (x[1],))
 
 
-def test_attention_with_dropout_is_refused(batches):
-    attend = functools.partial(functional.scaled_dot_product_attention, dropout_p=0.5)
-    with pytest.raises(ro.UnsupportedError, match="dropout"):
-        torch.vmap(attend, randomness="different")(batches[0], batches[1], batches[1])
+def test_attention_with_dropout(batches):
+    def loss(*arrays):
+        torch.manual_seed(0)
+        return functional.scaled_dot_product_attention(*arrays, dropout_p=0.5).square().sum()
+
+    arrays = batches[0], batches[1], batches[1].clone()
+    leaves = [each.clone().requires_grad_() for each in arrays]
+    assert_same_bits(func.grad(loss, (0, 1, 2))(*arrays), torch.autograd.grad(loss(*leaves), leaves))

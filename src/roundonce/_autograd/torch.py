@@ -22,7 +22,7 @@ from roundonce._core.shape_dtype import ShapeDtype
 from roundonce._dispatch.settings import Settings, applying, current_settings, for_gradient
 from roundonce._ops.base.batching import Batch
 from roundonce._ops.base.operands import adopt
-from roundonce._ops.base.operation import Gradients, Operation
+from roundonce._ops.base.operation import Framework, Gradients, Operation
 from roundonce._ops.reductions import stretched
 
 
@@ -54,6 +54,11 @@ class _PyTorch:
 
     def arange(self, count: int) -> torch.Tensor:
         return torch.arange(count, device=self.device)
+
+
+def framework(device: torch.device) -> Framework:
+    """Return what to give an operation's rules, for autograd to record what they do."""
+    return _PyTorch(device)
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ def _infer(rules: type[Operation], *arguments: Any) -> Any:
         dtype = getattr(torch, like.dtype)
         return (
             torch.empty_permuted(like.shape, order, dtype=dtype, device=data.device)
-            if order
+            if order and len(order) == len(like.shape)
             else data.new_empty(like.shape, dtype=dtype)
         )
 

@@ -17,6 +17,7 @@ from roundonce.torch import _operators
 
 _in_flight: set[FrameType] = set()
 _MAKING_ONE_CALL = ("torch.nn.functional", "torch.nn.modules.", "torch.autograd.graph")
+_WRITING_UNDECLARED = ("aten::batch_norm", "aten::instance_norm", "aten::native_batch_norm")  # statistics
 _BETWEEN = ("roundonce.", "torch._dynamo.eval_frame", "torch._ops")  # a caller and an override
 
 
@@ -62,7 +63,7 @@ def declined(name: str, reason: str, proceed: Callable[..., Any], args: Any, key
     tensors = tensors_in(args, keywords)
     if any(each.is_meta for each in tensors):
         return proceed(*args, **keywords)
-    if not _operators.written(name):
+    if not (_operators.written(name) or name in _WRITING_UNDECLARED):
         result = proceed(*args, **keywords)
         refuse(name, tensors, reason)
         return result

@@ -1,6 +1,5 @@
 """One of our operations in place of a composite operator of PyTorch's, with a light record for autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +15,13 @@ from roundonce._ops.base.running import run
 from roundonce.torch._dispatcher import REPRODUCIBLE, has_memory, seen_by, unseen
 
 
+def is_traced_or_wrapped(*tensors: Tensor | None) -> bool:
+    return is_jit_tracing() or not all(each is None or has_memory(each) for each in tensors)
+
+
 def is_overseen(*tensors: Tensor | None) -> bool:
     """Tell whether a tracer, a dispatch mode or a subclass is to see a call."""
-    if count_modes() or is_jit_tracing():
-        return True
-    return not all(each is None or has_memory(each) for each in tensors)
+    return bool(count_modes()) or is_traced_or_wrapped(*tensors)
 
 
 def may_take(*tensors: Tensor | None) -> bool:
@@ -54,39 +55,34 @@ class _AtOnce:
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, operation: Operation, again: Callable[..., Tensor], *arrays: Tensor) -> Any:
+    def forward(context: Any, operation: Operation, *arrays: Tensor) -> Any:
         wanted = [name for name, array in operation.named_arrays() if array.requires_grad]
-        context.call = operation.abstract(), wanted, again, current_settings()
+        context.call = operation.abstract(), wanted, current_settings()
         context.save_for_backward(*arrays)
         return run(operation)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Any:
-        abstract, wanted, again, settings = context.call
+        abstract, wanted, settings = context.call
         operation = abstract.with_arrays(context.saved_tensors)
-        is_recorded = torch.is_grad_enabled()
         with applying(settings):
-            if is_recorded or not has_storage(grad):
-                with torch.enable_grad():
-                    arrays = {name: array.view_as(array) for name, array in operation.named_arrays()}
-                    result = again(operation.with_arrays(arrays.values()))
-                inputs = [arrays[name] for name in wanted]
-                found = torch.autograd.grad(result, inputs, grad, create_graph=is_recorded)
-                gradients = dict(zip(wanted, found, strict=True))
+            if torch.is_grad_enabled() or not has_storage(grad):  # it is itself differentiated, or batched
+                on = lazy.module("roundonce._autograd.torch").framework(operation.data_array().device)
+                gradients = operation.vjp(on, wanted, grad)
             else:
                 grad = grad if grad.data_ptr() else grad.clone()  # zeros may have no memory
                 gradients = unseen(operation.vjp, _AtOnce(), wanted, grad)
-        return None, None, *[gradients.get(name) for name, _ in operation.named_arrays()]
+        return None, *[gradients.get(name) for name, _ in operation.named_arrays()]
 
 
-def whole(operation: Operation, again: Callable[[Any], Tensor]) -> Any:
-    """Run an operation whose fields are resolved, and record its gradient if one is wanted.
+def is_tracked(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
-    A backward pass that is itself differentiated or batched takes the gradient of `again(operation)` instead.
-    """
-    arrays = operation.arrays()
-    if torch.is_grad_enabled() and any(each.requires_grad for each in arrays):
-        return _Recorded.apply(operation, again, *arrays)  # type: ignore[no-untyped-call]
+
+def whole(operation: Operation) -> Any:
+    """Run an operation whose fields are resolved, and record its gradient if one is wanted."""
+    if is_tracked(*(arrays := operation.arrays())):
+        return _Recorded.apply(operation, *arrays)  # type: ignore[no-untyped-call]
     return run(operation)
 
 
@@ -97,7 +93,7 @@ def _traced(operation: Operation) -> Any:
 def applied(operation: Operation) -> Any:
     """Run an operation for `reproducible`, before autograd, and show it to whatever is to see it."""
     if may_take(*operation.arrays()):
-        return whole(operation, _traced)
+        return whole(operation)
     if is_within_transform():
         raise ValueError("a transform of torch.func has met it within another operator")
     return seen_by(REPRODUCIBLE, _traced, operation)

@@ -12,6 +12,8 @@ from roundonce._ops.base.kinds import Floats, Text
 from roundonce._ops.base.operation import Framework, Gradients
 from roundonce._ops.base.planner import Planner
 from roundonce._ops.functions import Elementwise
+from roundonce._ops.layers.derivatives import Layer, LayerGrad
+from roundonce._ops.layers.rowwise import ROW_FORMULAS, RowFormula, Rowwise, rowwise
 
 _ROOT_HALF, _DENSITY = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 _LINEAR = math.sqrt(8 / math.pi)
@@ -49,8 +51,20 @@ def _gradient(x: Value, grad: Value, curve: str) -> Value:
     return grad * tabulable(_CURVES[curve](x)[1])
 
 
-class _Activation(Elementwise):
+def _as_rows(curve: str) -> RowFormula:
+    operator = "silu" if curve == "silu" else "gelu"
+    parts = _CURVES[curve]
+    return RowFormula(lambda x: parts(x)[0], lambda grad, x: {"x": grad * parts(x)[1]}, operator)
+
+
+ROW_FORMULAS.update({f"activation {curve}": _as_rows(curve) for curve in _CURVES})
+
+
+class _Activation(Elementwise, Layer):
     curve: Text
+
+    def rows(self, on: Framework) -> Rowwise:
+        return rowwise(f"activation {self.curve}", (), {"x": self.x})
 
     def plan(self, planner: Planner, result: View) -> None:
         evaluate(planner, _value, [result], result.shape, self.x, curve=self.curve)
@@ -85,9 +99,12 @@ def silu(x: Array) -> Silu:
     return Silu(x, "silu")
 
 
-class ActivationGrad(Elementwise, counts_as="gelu"):
+class ActivationGrad(Elementwise, LayerGrad, counts_as="gelu"):
     grad: Floats
     curve: Text
+
+    def forward(self) -> Layer:
+        return _Activation(self.x, self.curve)
 
     def supported_as(self) -> str:
         return "silu" if self.curve == "silu" else "gelu"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import BOOL, FLOAT32, INT64
-from roundonce._core.formulas import Value, column, exp, row_max, row_sum, where
+from roundonce._core.formulas import Value, column, exp, log, row_max, row_sum, where
 from roundonce._core.plans import Convert
 from roundonce._core.views import View, dense_strides
 from roundonce._ops.base.checks import broadcast_shape
@@ -46,11 +46,16 @@ class _Scores:
         return self.if_seen(weights / total), peak, total
 
 
+def _log_total(kept: None, boost: None, dots: Value, scale: Value, *masks: Value | None) -> Value:
+    _, peak, total = _Scores(dots, scale, *masks).softmax()
+    return where(peak.equals(-math.inf), 0, peak + log(total))
+
+
 def _dropped(x: Value, kept: Value | None, boost: Value | None) -> Value:
     return x if kept is None or boost is None else where(kept.equals(0), 0, x * boost)
 
 
-def _probabilities(
+def probabilities_and_marks(
     kept: Value | None, boost: Value | None, dots: Value, scale: Value, *masks: Value | None
 ) -> tuple[Value, Value]:
     scores = _Scores(dots, scale, *masks)
@@ -58,7 +63,7 @@ def _probabilities(
     return p, scores.if_seen(mark(p))
 
 
-def _slopes(
+def slopes_and_statistics(
     kept: Value | None,
     boost: Value | None,
     dots: Value,
@@ -174,7 +179,7 @@ class Attending:
         return self._buffers[number].restride(tile.shape, dense_strides(tile.shape, FLOAT32.size))
 
     def _scores(self, tile: _Tile) -> list[View | PerRow | float | None]:
-        """Return the arguments of `_probabilities`."""
+        """Return the arguments of `probabilities_and_marks`."""
         dots, keys = self._buffer(0, tile), _transposed(tile.at_columns(self._key))
         multiply(self._planner, dots, tile.at_rows(self._query), keys)
         mask = self._mask and tile.of(self._mask, tile.rows, tile.columns)
@@ -197,10 +202,15 @@ class Attending:
         value = self._factor(self._value)
         for tile in self._tiles(by_rows=True):
             p, marks = self._buffer(1, tile), self._buffer(2, tile) if value.needs_marks else None
-            evaluate(self._planner, _probabilities, [p, marks], tile.shape, *self._scores(tile))
+            evaluate(self._planner, probabilities_and_marks, [p, marks], tile.shape, *self._scores(tile))
             value.weigh(tile.at_rows(total), p, marks, tile.at_columns)
         if total is not result:
             self._planner.backend.convert(Convert(result, total))
+
+    def log_totals(self, result: View) -> None:
+        """Fill in the logarithm of the sum of each row's `exp(scores)`, or 0 if it sees nothing."""
+        for tile in self._tiles(by_rows=True):
+            evaluate(self._planner, _log_total, [tile.at_rows(result)], tile.shape, *self._scores(tile))
 
     def backward(self, grad: View, *gradients: View | None) -> None:
         """Fill those that are wanted of the gradients of the query, the key, the value and the mask."""
@@ -230,7 +240,7 @@ class Attending:
             ]
             outs += kept if kept and by_rows else [None] * 3
             given = [] if by_rows else map(PerRow, kept)
-            evaluate(planner, _slopes, outs, tile.shape, *self._scores(tile), pulls, *given)
+            evaluate(planner, slopes_and_statistics, outs, tile.shape, *self._scores(tile), pulls, *given)
             # Where a query or a key is not finite, a probability and its slope are both 0 or NaN.
             if by_rows and query_grad:
                 key.weigh(tile.at_rows(query_grad), slopes, marks, tile.at_columns)

@@ -1,22 +1,25 @@
 """attention and its gradients: their arguments, shapes and rules."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from roundonce._core.arguments import Shape, as_number
+from roundonce._core.dtypes import FLOAT32
 from roundonce._core.shape_dtype import Array, ShapeDtype, type_name
 from roundonce._core.views import View
 from roundonce._ops.base.batching import Batch, at_rank
 from roundonce._ops.base.checks import broadcast_shape, check_broadcasts, check_size
 from roundonce._ops.base.gradients import Backward
 from roundonce._ops.base.kinds import Bias, Flag, Floats, Names, Scale
-from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.operation import Framework, Gradients
 from roundonce._ops.base.planner import Planner
 from roundonce._ops.layers.attending import Attending
+from roundonce._ops.layers.curving import Curving
+from roundonce._ops.layers.derivatives import Layer, LayerGrad
 
 
-class Attention(Operation, primitives=["evaluate", "matmul"]):
+class Attention(Layer, primitives=["evaluate", "matmul"]):
     query: Floats
     key: Floats
     value: Floats
@@ -60,24 +63,30 @@ class Attention(Operation, primitives=["evaluate", "matmul"]):
             (*self._batch_shape(), self.query.shape[-2], self.value.shape[-1]), type_name(self.query)
         )
 
-    def aligned(self, view: View) -> View:
+    def _aligned_shape(self, shape: Shape) -> Shape:
         """Give an array every batch axis. Grouped heads take two: the group, and the place within it."""
-        view, groups = view.broadcast_to(at_rank(view.shape, len(self.result().shape))), self._groups()
+        shape, groups = at_rank(shape, len(self.result().shape)), self._groups()
         if not groups:
-            return view
-        (*batch, heads, rows, width), (*steps, step, row_step, column_step) = view.shape, view.strides
-        within = max(heads // groups, 1)
-        return view.restride(
-            (*batch, heads // within, within, rows, width),
-            (*steps, step * within, step, row_step, column_step),
+            return shape
+        within = max(shape[-3] // groups, 1)
+        return (*shape[:-3], shape[-3] // within, within, *shape[-2:])
+
+    def aligned(self, view: View) -> View:
+        shape, view = (
+            self._aligned_shape(view.shape),
+            view.broadcast_to(at_rank(view.shape, len(self.result().shape))),
         )
+        if len(shape) == view.ndim:
+            return view
+        return view.restride(shape, (*view.strides[:-3], view.strides[-3] * shape[-3], *view.strides[-3:]))
+
+    def _scale(self) -> float:
+        return 1 / math.sqrt(self.query.shape[-1] or 1) if self.scale is None else self.scale
 
     def attending(self, planner: Planner) -> Attending:
         query, key, value = map(self.aligned, (self.query, self.key, self.value))
-        scale = 1 / math.sqrt(query.shape[-1] or 1) if self.scale is None else self.scale
-        return Attending(
-            planner, query, key, value, self.mask and self.aligned(self.mask), self.causal, scale
-        )
+        mask = self.mask and self.aligned(self.mask)
+        return Attending(planner, query, key, value, mask, self.causal, self._scale())
 
     def plan(self, planner: Planner, result: View) -> None:
         if result.size:
@@ -86,6 +95,31 @@ class Attention(Operation, primitives=["evaluate", "matmul"]):
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         fields = self.query, self.key, self.value, self.mask, self.causal, self.scale
         return AttentionGrad(*fields, grads[0], tuple(wanted)).by_name(on)
+
+    def _reshaped(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: each.reshape(self._aligned_shape(each.shape)) for name, each in arrays.items()}
+
+    def _curving(self, on: Framework) -> Curving:
+        arrays, batch = (
+            self._reshaped(dict(self.named_arrays())),
+            self._aligned_shape(self.result().shape)[:-2],
+        )
+        if self.mask is not None and type_name(self.mask) == "bool":
+            arrays["allowed"] = arrays.pop("mask")
+        numbers = {"scale": self._scale(), "causal": self.causal or None, "boost": vars(self).get("boost")}
+        return Curving(on, batch, arrays, **numbers)
+
+    def jvp(self, on: Framework, tangents: Mapping[str, Array]) -> Array:
+        result = self.result()
+        like = ShapeDtype(self._aligned_shape(result.shape), result.dtype)
+        return self._curving(on).change(like, self._reshaped(tangents)).reshape(result.shape)
+
+    def curvature(
+        self, on: Framework, wanted: Iterable[str], grad: Array, changes: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        grad = grad.reshape(self._aligned_shape(grad.shape))
+        found = self._curving(on).curvature(list(wanted), grad, self._reshaped(changes))
+        return {name: each.reshape(tuple(vars(self)[name].shape)) for name, each in found.items()}
 
     def vmap(self, batch: Batch) -> Array:
         rank = max(len(self.result().shape), 3)  # so that the batch is not taken for heads
@@ -114,7 +148,17 @@ def attention(
     )
 
 
-class AttentionGrad(Backward, counts_as="attention"):
+class LogTotals(Attention):
+    """What a framework's backward kernel reads of the softmax. No framework sees this call."""
+
+    def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
+        totals = planner.empty(self.result().shape[:-1], FLOAT32)
+        rows = self.aligned(totals.insert(totals.ndim))
+        self.attending(planner).log_totals(rows.permute(range(rows.ndim - 1)))
+        return (totals,)
+
+
+class AttentionGrad(Backward, LayerGrad, counts_as="attention"):
     query: Floats
     key: Floats
     value: Floats

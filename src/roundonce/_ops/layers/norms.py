@@ -13,8 +13,10 @@ from roundonce._ops.base.batching import Batch, Batched
 from roundonce._ops.base.evaluating import evaluate, sum_into
 from roundonce._ops.base.gradients import Backward
 from roundonce._ops.base.kinds import Floats, Names, Number, Text, Weights
-from roundonce._ops.base.operation import Framework, Gradients, Operation
+from roundonce._ops.base.operation import Framework, Gradients
 from roundonce._ops.base.planner import Planner
+from roundonce._ops.layers.derivatives import Layer, LayerGrad
+from roundonce._ops.layers.rowwise import ROW_FORMULAS, RowFormula, Rowwise, rowwise
 
 
 def _normalised(x: Value, eps: Value, is_centred: bool) -> tuple[Value, Value]:
@@ -25,22 +27,64 @@ def _normalised(x: Value, eps: Value, is_centred: bool) -> tuple[Value, Value]:
     return spread * scale, scale
 
 
-def _value(x: Value, weight: Value | None, bias: Value | None, eps: Value, is_centred: bool) -> Value:
-    y, _ = _normalised(x, eps, is_centred)
+def _affine(y: Value, weight: Value | None, bias: Value | None) -> Value:
     y = y if weight is None else y * weight
     return y if bias is None else y + bias
+
+
+def _value(x: Value, weight: Value | None, bias: Value | None, eps: Value, is_centred: bool) -> Value:
+    return _affine(_normalised(x, eps, is_centred)[0], weight, bias)
+
+
+def _pulled(unit: Value, scale: Value, weight: Value | None, grad: Value, is_centred: bool) -> Value:
+    grad = grad if weight is None else grad * weight
+    centred = grad - row_mean(grad) if is_centred else grad
+    return (centred - unit * row_mean(grad * unit)) * scale
 
 
 def _gradient(
     x: Value, weight: Value | None, grad: Value, eps: Value, is_centred: bool
 ) -> tuple[Value, Value]:
     unit, scale = _normalised(x, eps, is_centred)
-    grad = grad if weight is None else grad * weight
-    centred = grad - row_mean(grad) if is_centred else grad
-    return (centred - unit * row_mean(grad * unit)) * scale, unit
+    return _pulled(unit, scale, weight, grad, is_centred), unit
 
 
-class _Norm(Operation):
+def _as_rows(operator: str) -> RowFormula:
+    is_centred = operator == "layer_norm"
+
+    def value(x: Value, eps: Value, weight: Value | None = None, bias: Value | None = None) -> Value:
+        return _value(x, weight, bias, eps, is_centred)
+
+    def gradients(
+        grad: Value, x: Value, eps: Value, weight: Value | None = None, bias: Value | None = None
+    ) -> dict[str, Value]:
+        of_x, unit = _gradient(x, weight, grad, eps, is_centred)
+        return {"x": of_x, "weight": grad * unit, "bias": grad}
+
+    return RowFormula(value, gradients, operator)
+
+
+def _with_statistics(
+    x: Value, mean: Value, scale: Value, weight: Value | None = None, bias: Value | None = None
+) -> Value:
+    return _affine((x - mean) * scale, weight, bias)
+
+
+def _gradients_with_statistics(
+    grad: Value, x: Value, mean: Value, scale: Value, weight: Value | None = None, bias: Value | None = None
+) -> dict[str, Value]:
+    unit = (x - mean) * scale
+    return {"x": _pulled(unit, scale, weight, grad, True), "weight": grad * unit, "bias": grad}
+
+
+ROW_FORMULAS.update({operator: _as_rows(operator) for operator in ("layer_norm", "rms_norm")})
+# For a framework's backward kernel, which is given the statistics of `x`, and not `eps`.
+ROW_FORMULAS["layer_norm by statistics"] = RowFormula(
+    _with_statistics, _gradients_with_statistics, "layer_norm"
+)
+
+
+class _Norm(Layer):
     x: Floats
     weight: Weights
     bias: Weights
@@ -76,6 +120,9 @@ class _Norm(Operation):
             on
         )
 
+    def rows(self, on: Framework) -> Rowwise:
+        return rowwise(self.name, [len(self.x.shape) - 1], dict(self.named_arrays()), eps=self.eps)
+
     def vmap(self, batch: Batch) -> Array:
         if isinstance(self.weight, Batched) or isinstance(self.bias, Batched):
             return batch.one_by_one(self)
@@ -108,7 +155,7 @@ def rms_norm(x: Array, weight: Any = None, *, eps: float = 1e-6) -> RmsNorm:
     return RmsNorm(x, weight, None, as_number(eps, "eps"))
 
 
-class NormGrad(Backward, counts_as="layer_norm"):
+class NormGrad(Backward, LayerGrad, counts_as="layer_norm"):
     x: Floats
     weight: Weights
     bias: Weights
@@ -122,8 +169,10 @@ class NormGrad(Backward, counts_as="layer_norm"):
     def supported_as(self) -> str:
         return self.operator
 
-    def forward(self) -> Operation:
-        return _Norm(self.x, self.weight, self.bias, self.eps)
+    def forward(self) -> Layer:
+        return (LayerNorm if self.operator == "layer_norm" else RmsNorm)(
+            self.x, self.weight, self.bias, self.eps
+        )
 
     def fill(self, planner: Planner, *gradients: View | None) -> None:
         x_grad, weight_grad, bias_grad = gradients

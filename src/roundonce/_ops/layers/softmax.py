@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection
 
 from roundonce._core.arguments import as_axis
-from roundonce._core.formulas import Value, exp, log, row_max, row_sum, where
+from roundonce._core.formulas import Body, Value, exp, log, row_max, row_sum, where
 from roundonce._core.shape_dtype import Array, ShapeDtype, shape_dtype, type_name
 from roundonce._core.views import View
 from roundonce._ops.base.axes import as_rows, check_gradient, kept_axes, reduced_shape
@@ -13,6 +13,9 @@ from roundonce._ops.base.evaluating import PerRow, evaluate
 from roundonce._ops.base.kinds import Axis, Flag, Floats, Text
 from roundonce._ops.base.operation import Framework, Gradients, Operation
 from roundonce._ops.base.planner import Planner
+from roundonce._ops.layers.derivatives import Layer, LayerGrad
+from roundonce._ops.layers.rowwise import ROW_FORMULAS, RowFormula, Rowwise, rowwise
+from roundonce._ops.pointwise.arithmetic import ON_ROWS
 
 
 def unless_masked(x: Value, value: Value) -> Value:
@@ -24,7 +27,7 @@ def probabilities(x: Value) -> Value:
     return weights / row_sum(weights)
 
 
-def _log_probabilities(x: Value) -> Value:
+def log_probabilities(x: Value) -> Value:
     shifted = x - row_max(x)
     return shifted - log(row_sum(exp(shifted)))
 
@@ -45,6 +48,32 @@ def _gradient(x: Value, grad: Value, layer: str) -> Value:
     return unless_masked(x, _GRADIENTS[layer](x, grad, probabilities(x)))
 
 
+def _as_rows(layer: str, value: Body) -> RowFormula:
+    return RowFormula(value, lambda grad, x: {"x": _gradient(x, grad, layer)}, layer, layer == "logsumexp")
+
+
+_VALUES: dict[str, Body] = {
+    "softmax": probabilities,
+    "log_softmax": log_probabilities,
+    "logsumexp": _log_of_total,
+}
+ROW_FORMULAS.update({layer: _as_rows(layer, value) for layer, value in _VALUES.items()})
+# Frameworks take these gradients from the result `y`. Here `x` is the result's gradient.
+ROW_FORMULAS["softmax_backward"] = RowFormula(
+    lambda x, y: ON_ROWS["softmax_backward"](x, y),
+    lambda grad, x, y: {
+        "x": y * (grad - row_sum(grad * y)),
+        "y": grad * (x - row_sum(x * y)) - x * row_sum(grad * y),
+    },
+    "softmax",
+)
+ROW_FORMULAS["log_softmax_backward"] = RowFormula(
+    lambda x, y: ON_ROWS["log_softmax_backward"](x, y),
+    lambda grad, x, y: {"x": grad - row_sum(grad * exp(y)), "y": -(grad * exp(y)) * row_sum(x)},
+    "log_softmax",
+)
+
+
 class _AlongAxis(Operation):
     x: Floats
     axis: Axis
@@ -63,10 +92,13 @@ class _AlongAxis(Operation):
         return batch.together(self, axis=self.axis + 1)
 
 
-class _Normalising(_AlongAxis):
+class _Normalising(_AlongAxis, Layer):
+    def rows(self, on: Framework) -> Rowwise:
+        return rowwise(self.name, [self.axis], {"x": self.x})
+
     def plan(self, planner: Planner, result: View) -> None:
-        x, body = as_rows(self.x, self.axis), probabilities if self.name == "softmax" else _log_probabilities
-        evaluate(planner, body, [as_rows(result, self.axis)], x.shape, x)
+        x = as_rows(self.x, self.axis)
+        evaluate(planner, _VALUES[self.name], [as_rows(result, self.axis)], x.shape, x)
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         return {"x": on.apply(SoftmaxGrad(self.x, self.axis, grads[0], self.name))}
@@ -118,9 +150,14 @@ def logsumexp(x: Array, axis: int = -1, *, keepdims: bool = False) -> Logsumexp:
     return Logsumexp(x, as_axis(axis, x.ndim), bool(keepdims))
 
 
-class SoftmaxGrad(_AlongAxis, counts_as="softmax"):
+class SoftmaxGrad(_AlongAxis, LayerGrad, counts_as="softmax"):
     grad: Floats
     operator: Text
+
+    def forward(self) -> Layer:
+        if self.operator == "logsumexp":
+            return Logsumexp(self.x, self.axis, False)
+        return (Softmax if self.operator == "softmax" else LogSoftmax)(self.x, self.axis)
 
     def supported_as(self) -> str:
         return self.operator

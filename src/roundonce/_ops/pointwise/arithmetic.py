@@ -1,6 +1,6 @@
 """The steps that frameworks' own kernels fuse, reorder or round in more than one way."""
 
-from roundonce._core.formulas import Body, Value, exp, row_sum, where
+from roundonce._core.formulas import Body, Value, exp, row_sum, rsqrt, where
 
 
 def lerp(x: Value, end: Value, weight: Value) -> Value:
@@ -19,6 +19,7 @@ FORMULAS: dict[str, Body] = {
     "addcmul": lambda x, a, b, value: x + (value * a) * b,
     "addcdiv": lambda x, a, b, value: x + value * (a / b),
     "lerp": lerp,
+    "inverse_root": lambda x, eps: rsqrt(x + eps),
     "dropout": lambda x, kept, boost: where(kept.equals(0), 0, x * boost),
     "rectify": lambda x, y: where(x <= 0, 0, y),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),

@@ -10,14 +10,18 @@ import numpy as np
 from roundonce import nn
 from roundonce._ops.layers.activations import ActivationGrad
 from roundonce._ops.layers.attention import AttentionGrad
+from roundonce._ops.layers.channels import ChannelNorm, ChannelNormGrad, ChannelStatistics
 from roundonce._ops.layers.dropping import DroppingAttention, DroppingAttentionGrad
+from roundonce._ops.layers.labels import NllLoss, NllLossGrad, TotalWeight
+from roundonce._ops.layers.lengths import renorm, vector_norm, weight_norm
 from roundonce._ops.layers.losses import CrossEntropyGrad
 from roundonce._ops.layers.norms import NormGrad
+from roundonce._ops.layers.rowwise import Rowwise, rowwise
 from roundonce._ops.layers.softmax import SoftmaxGrad
 from roundonce.testing._cases.derived import gradient_record
 from roundonce.testing._cases.functions import sixteenths
 from roundonce.testing._cases.record import Form, Record, internal
-from roundonce.testing._data import Array
+from roundonce.testing._data import FLOATS, Array
 from roundonce.testing._generator import Case, CaseGenerator
 
 _SOFTMAXES = ["softmax", "log_softmax", "logsumexp"]
@@ -87,6 +91,72 @@ def _with_dropout(make: CaseGenerator) -> Case:
     # Each kind of mask is a kernel of its own, and attention's cases go through them all.
     fields = query, key, value, None, keywords["causal"], keywords["scale"], kept, make.pick([1.25, 1 / 0.9])
     return Case(_dropping_attention, fields, {})
+
+
+_statistics, _channel_norm, _rowwise = map(internal, (ChannelStatistics, ChannelNorm, Rowwise))
+_nll_loss, _total_weight = internal(NllLoss), internal(TotalWeight)
+
+
+def _channels(make: CaseGenerator) -> tuple[Array, int]:
+    make.at_most(100)
+    (batch, channels, *others), groups = make.shape(make.pick([2, 3, 4])), make.pick([0, 0, 1, 2])
+    return make.data((batch, channels * (groups or 1), *others)), groups
+
+
+def _of_channels(make: CaseGenerator) -> Case:
+    x, groups = _channels(make)
+    weight, bias = (make.data(x.shape[1:2], make.narrow_type()) for _ in range(2))
+    mean, rest, factor = (
+        make.data((len(x), groups) if groups else x.shape[1:2], "float32") for _ in range(3)
+    )
+    # Each choice of what is absent is a kernel of its own.
+    fields = make.pick(
+        [(weight, bias, mean, rest, factor, groups, 0.3), (None, None, mean, None, factor, groups, None)]
+    )
+    return Case(_channel_norm, (x, *fields), {})
+
+
+def _of_rows(make: CaseGenerator) -> Case:
+    x = _rows(make)
+    axes = make.pick([[0], [x.ndim - 1], range(x.ndim), range(0, x.ndim, 2)])
+    size = make.data(tuple([1 if axis in axes else extent for axis, extent in enumerate(x.shape)]))
+    softmax = rowwise("softmax", axes, {"x": x}).pulled("x", make.data(x.shape))
+    operation = make.pick(
+        [
+            vector_norm(x, make.pick([1, 3]), axes, make.narrow_type()),
+            renorm(x, math.inf, axes, 1),
+            weight_norm(x, size, axes).pulled("size", make.data(x.shape)),
+            softmax.replace(operands=(*softmax.operands, make.data(x.shape)), roles=(*softmax.roles, "~x")),
+        ]
+    )
+    return Case(_rowwise, tuple(vars(operation).values()), {})
+
+
+def _of_labels(has_reduction: bool, make: CaseGenerator) -> Case:
+    while 0 in (x := _rows(make)).shape[:1] + x.shape[-1:]:
+        pass
+    axis = make.pick([0, x.ndim - 1]) if has_reduction else x.ndim - 1
+    labels = make.ids(x.shape[:axis] + x.shape[axis + 1 :], x.shape[axis])
+    fields = (
+        x,
+        labels,
+        make.pick([None, make.data((x.shape[axis],))]),
+        axis,
+        make.pick([-100, 0]),
+        x.dtype.name,
+    )
+    if has_reduction:
+        return Case(_nll_loss, (*fields, make.pick(["none", "mean", "sum"])), {})
+    return Case(_total_weight, fields, {})
+
+
+def _private(
+    function: Callable[..., Any],
+    draw: Callable[[CaseGenerator], Case],
+    arguments: Callable[[Array, Array], tuple[Any, ...]],
+) -> Record:
+    form = Form(function, arguments, data=sixteenths)
+    return Record(function.__name__, draw, [form], only=FLOATS, has_meaning=False)
 
 
 def _log_total(x: Array) -> Array:
@@ -196,6 +266,23 @@ _DROPPING = Form(
     data=sixteenths,
 )
 _LAYERS.append(Record("dropping_attention", _with_dropout, [_DROPPING], has_meaning=False))
+_LAYERS += [
+    _private(
+        _statistics, lambda make: Case(_statistics, (*_channels(make), 0.3), {}), lambda x, _: (x, 0, 1e-5)
+    ),
+    _private(_channel_norm, _of_channels, lambda x, _: (x, x[0], x[0], x[0], x[0], x[0], 0, 1e-5)),
+    _private(_rowwise, _of_rows, lambda x, _: tuple(vars(vector_norm(x, 1, [0], x.dtype.name)).values())),
+    _private(
+        _nll_loss,
+        functools.partial(_of_labels, True),
+        lambda x, ids: (x, ids, None, 1, -100, x.dtype.name, "mean"),
+    ),
+    _private(
+        _total_weight,
+        functools.partial(_of_labels, False),
+        lambda x, ids: (x, ids, x[0], 1, -100, x.dtype.name),
+    ),
+]
 _BY_NAME = {record.name: record for record in _LAYERS}
 
 
@@ -211,6 +298,8 @@ RECORDS = [
     _gradient(NormGrad, "layer_norm", "rms_norm"),
     _gradient(ActivationGrad, "gelu", "silu"),
     _gradient(CrossEntropyGrad, "cross_entropy"),
+    _gradient(ChannelNormGrad, "channel_norm"),
+    _gradient(NllLossGrad, "nll_loss"),
     _gradient(AttentionGrad, "attention"),
     _gradient(DroppingAttentionGrad, "dropping_attention"),
 ]

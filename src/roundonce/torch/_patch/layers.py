@@ -11,13 +11,11 @@ from roundonce._core.shape_dtype import type_name
 from roundonce._modes.lowering import DECLINED
 from roundonce._modes.patch import Coverage
 from roundonce._ops.layers.attention import Attention
-from roundonce._ops.layers.losses import CrossEntropy
 from roundonce.torch._table.layers import check_attention
 from roundonce.torch._table.losses import labelled
-from roundonce.torch._whole import laid_out_as_query, may_take, whole
+from roundonce.torch._whole import is_tracked, laid_out_as_query, may_take, whole
 
 Proceed = Callable[..., Any]
-_aten = torch.ops.aten
 
 
 def _may_take(x: Tensor, *others: Tensor | None) -> bool:
@@ -26,7 +24,7 @@ def _may_take(x: Tensor, *others: Tensor | None) -> bool:
 
 def _to_keep(x: Tensor, *differentiated: Tensor) -> Tensor:
     """Our gradient reads an input that PyTorch's does not, and that the caller is thus free to change."""
-    return x.clone() if torch.is_grad_enabled() and any(each.requires_grad for each in differentiated) else x
+    return x.clone() if is_tracked(*differentiated) else x
 
 
 def cross_entropy(
@@ -44,13 +42,9 @@ def cross_entropy(
     if not coverage.takes([type_name(x)]) or reduction not in (1, 2):
         return proceed(x, target, weight, *options)
 
-    def again(loss: CrossEntropy) -> Any:
-        parts = _aten.cross_entropy_loss.default.decompose
-        return parts(loss.logits.movedim(-1, min(1, x.ndim - 1)).float(), target, None, *options).to(x.dtype)
-
     if target.dtype == torch.int64 and weight is None and _may_take(x, target):
         with contextlib.suppress(*DECLINED):
-            return whole(labelled(_to_keep(x, x), target, *options), again)
+            return whole(labelled(_to_keep(x, x), target, *options))
     floats = [each for each in (target, weight) if each is not None and each.is_floating_point()]
     if x.dtype != torch.float16 or any(each.dtype != x.dtype for each in floats):
         return proceed(x, target, weight, *options)
@@ -78,15 +72,9 @@ def attention(
     is_masked_well = mask is None or (not causal and mask.dtype in (torch.bool, torch.float32, query.dtype))
     fits = not dropout and is_masked_well and query.ndim == key.ndim == value.ndim
 
-    def again(call: Attention) -> Any:
-        parts = _aten.scaled_dot_product_attention.default.decompose
-        return parts(
-            call.query, call.key, call.value, call.mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa
-        )
-
     if fits and _may_take(*arrays, mask):
         kept = _to_keep(mask, *arrays) if mask is not None and mask.dtype == torch.bool else mask
         with contextlib.suppress(*DECLINED):
             check_attention(*arrays, enable_gqa)
-            return laid_out_as_query(whole(Attention(*arrays, kept, causal, scale), again), query)
+            return laid_out_as_query(whole(Attention(*arrays, kept, causal, scale)), query)
     return proceed(*arrays, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)

@@ -19,8 +19,9 @@ from roundonce.torch._whole import applied
 # Composite operators that call one of ours. We spell them out, so that their parts come before a transform.
 _LEADING_TO_OURS = """
     _batch_norm_impl_index _convolution_mode adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d conv1d conv2d
-    conv3d conv_transpose1d conv_transpose2d conv_transpose3d inner instance_norm kl_div linalg_matmul
-    linalg_matrix_power log_sigmoid matrix_power nll_loss nll_loss2d nll_loss_nd prelu
+    conv3d conv_transpose1d conv_transpose2d conv_transpose3d inner kl_div linalg_matmul
+    linalg_matrix_power log_sigmoid matrix_power nll_loss_nd prelu
+    linalg_matrix_norm linalg_norm norm_except_dim pairwise_distance triplet_margin_loss
     rnn_relu_cell rnn_tanh_cell selu selu_ special_exp2 special_erfinv special_logit special_xlogy
 """
 # vmap's own rules for these kernels round between their steps.

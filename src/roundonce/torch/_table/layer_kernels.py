@@ -6,22 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from roundonce._modes.lowering import UncoveredError
+from roundonce._modes.lowering import UncoveredError, require
 from roundonce._ops.base.running import run
-from roundonce._ops.layers.attention import Attention, AttentionGrad
+from roundonce._ops.layers.attention import Attention, AttentionGrad, LogTotals
+from roundonce._ops.layers.channels import ChannelStatistics
+from roundonce._ops.layers.rowwise import rowwise
 from roundonce.torch._table import layers
+from roundonce.torch._table.channel_norms import saved
 from roundonce.torch._table.entries import kernels
 from roundonce.torch._table.operands import float_name, narrow_name
-from roundonce.torch._table.routing import composed, without_autocast
 from roundonce.torch._whole import laid_out_as_query
-
-_SCORES_AT_ONCE = 2**20
-
-
-@composed
-def _statistics(x: Tensor, rank: int, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(x.float(), list(range(-rank, 0)), correction=0, keepdim=True)
-    return mean, (variance + eps).rsqrt()
 
 
 def _layer_norm(
@@ -29,14 +23,12 @@ def _layer_norm(
 ) -> tuple[Tensor, ...] | None:
     if not x.numel():
         return None
-    result = layers.layer_norm(x, shape, weight, bias, eps)
-    # A CPU keeps the statistics in the parameters' type. Other devices keep float32, and get the same values.
-    kept = next(each.dtype for each in (weight, bias, x) if each is not None)
-    statistics = [each.to(kept).contiguous() for each in _statistics(x, len(shape), eps)]
-    return result, *(statistics if x.is_cpu else [each.float() for each in statistics])
+    result, rank = layers.layer_norm(x, shape, weight, bias, eps), len(shape)
+    mean, _, scale, _ = run(ChannelStatistics(x.reshape(-1, math.prod(shape)), 1, eps))
+    kept = (*x.shape[:-rank], *[1] * rank)
+    return result, *saved([each.view(kept).clone() for each in (mean, scale)], x, weight, bias)
 
 
-@composed
 def _layer_norm_backward(
     grad: Tensor,
     x: Tensor,
@@ -51,38 +43,16 @@ def _layer_norm_backward(
     if not x.numel():
         return None
     narrow_name(x.dtype)
-    width, kept = math.prod(shape), next(each.dtype for each in (weight, bias, x) if each is not None)
-    if x.shape[x.ndim - len(shape) :] != tuple(shape) or grad.shape != x.shape:
-        raise UncoveredError("the input does not end in the normalised shape")
-    grad, scale = grad.float().reshape(-1, width), scale.float().reshape(-1, 1)
-    unit = (x.float().reshape(-1, width) - mean.float().reshape(-1, 1)) * scale
-    pull = grad if weight is None else grad * weight.float().flatten()
-    of_x = (pull - pull.mean(1, True) - unit * (pull * unit).mean(1, True)) * scale
-    of_weight, of_bias = (each.sum(0).to(kept).view(shape) for each in (grad * unit, grad))
-    gradients = of_x.to(x.dtype).contiguous().view(x.shape), of_weight, of_bias
-    return tuple([each if is_wanted else None for each, is_wanted in zip(gradients, wanted, strict=True)])
-
-
-@composed
-@without_autocast
-def _log_totals(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
-    """PyTorch's backward kernel reads these, if the block has closed by then."""
-    batch, heads, rows, _ = query.shape
-    columns = key.shape[2]
-    keys = key.float().repeat_interleave(heads // key.shape[1], 1).mT
-    totals = query.new_empty((batch, rows, heads), dtype=torch.float32).mT
-    step = max(_SCORES_AT_ONCE // (batch * heads * columns), 1)
-    for first in range(0, rows, step):
-        part = slice(first, first + step)
-        scores = query[:, :, part].float() @ keys * scale
-        if mask is not None:
-            scores = scores + mask.expand(batch, heads, rows, columns)[:, :, part]
-        if is_causal:
-            scores.masked_fill_(
-                scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(first + 1), -math.inf
-            )
-        totals[:, :, part] = scores.logsumexp(-1)
-    return totals.masked_fill_(totals == -math.inf, 0)
+    first, kept = x.ndim - len(shape), next(each.dtype for each in (weight, bias, x) if each is not None)
+    require(x.shape[first:] == tuple(shape) and grad.shape == x.shape, "the input does not end in that shape")
+    rows = (*x.shape[:first], *[1] * len(shape))
+    require(mean.numel() == scale.numel() == math.prod(rows), "there is not one statistic for each row")
+    ones = x.new_ones((), dtype=kept).expand(*shape)
+    arrays = {"x": x, "weight": ones if weight is None else weight, "bias": ones}
+    statistics = {"mean": mean.reshape(rows), "scale": scale.reshape(rows)}
+    layer = rowwise("layer_norm by statistics", range(first, x.ndim), arrays | statistics)
+    pairs = zip(arrays, wanted, strict=True)
+    return tuple([run(layer.pulled(name, grad)) if is_wanted else None for name, is_wanted in pairs])
 
 
 def _check_flash(query: Tensor, key: Tensor, value: Tensor, dropout_p: float, mask: Tensor | None) -> None:
@@ -108,9 +78,10 @@ def _flash(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     _check_flash(query, key, value, dropout_p, attn_mask)
-    result = laid_out_as_query(run(Attention(query, key, value, attn_mask, is_causal, scale)), query)
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    return result, _log_totals(query, key, attn_mask, is_causal, scale)
+    fields = query, key, value, attn_mask, is_causal, scale
+    # PyTorch's backward kernel reads the totals, if the block has closed by then.
+    totals = run(LogTotals(*fields))
+    return laid_out_as_query(run(Attention(*fields)), query), totals.mT.contiguous().mT
 
 
 def _flash_backward(

@@ -1,22 +1,27 @@
-"""Attention, dropout and the norms of rows. Their parts vary by device, so they are taken whole."""
+"""The layers that are taken whole, since their parts vary by device, or their derivatives by release."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from roundonce._arrays.torch_private import are_transforms_active
-from roundonce._modes.lowering import Lowering, UncoveredError
+from roundonce._arrays.torch_private import are_transforms_active, count_modes, is_within_transform
+from roundonce._core.arguments import Shape, as_axis, as_choice
+from roundonce._modes.lowering import Lowering, UncoveredError, require
+from roundonce._ops.base.operation import Operation
+from roundonce._ops.layers.activations import Gelu, Silu
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.layers.norms import LayerNorm, RmsNorm
+from roundonce._ops.layers.rowwise import rowwise
 from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
-from roundonce.torch._table.entries import whole
-from roundonce.torch._table.operands import float_name, narrow_name
+from roundonce.torch._table.entries import Entry, entries, overloads, whole
+from roundonce.torch._table.operands import NARROW, float_name, narrow_name
 from roundonce.torch._table.sampling import dropout_mask
 from roundonce.torch._table.taking import taken
-from roundonce.torch._whole import laid_out_as_query
+from roundonce.torch._whole import applied, is_traced_or_wrapped, is_tracked, laid_out_as_query
 
 _attend, _attend_dropping = taken(Attention), taken(DroppingAttention)
 
@@ -26,6 +31,14 @@ def check_attention(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool)
     narrow_name(query.dtype)
     if not enable_gqa and len({each.shape[-3] for each in (query, key, value) if each.ndim > 2} - {1}) > 1:
         raise UncoveredError("the heads differ in number, but enable_gqa is not set")
+
+
+def _kept(p: float, shape: Shape, beside: Tensor) -> tuple[Tensor, float]:
+    if not (are_transforms_active() or count_modes()):
+        return dropout_mask(p, shape, beside.device)
+    require(0 <= p <= 1, "p is not a probability")
+    ones = torch.ones((), dtype=torch.bfloat16, device=beside.device).expand(shape)
+    return seen_by(REPRODUCIBLE, torch.native_dropout, ones, p, True)[1], 1 / (1 - p) if p < 1 else 0.0
 
 
 def _attention(
@@ -43,10 +56,8 @@ def _attention(
     fields = query, key, value, mask, is_causal, scale
     if not dropout_p:
         return laid_out_as_query(_attend(*fields), query)
-    if are_transforms_active():
-        raise UncoveredError("it has dropout, under a transform of torch.func")
     scores = (*Attention(*fields).result().shape[:-1], key.shape[-2])
-    return _attend_dropping(*fields, *dropout_mask(dropout_p, scores, key.device))
+    return _attend_dropping(*fields, *_kept(dropout_p, scores, key))
 
 
 _by_layer_norm, _by_rms_norm = taken(LayerNorm), taken(RmsNorm)
@@ -80,11 +91,42 @@ def _dropout(x: Tensor, p: float, train: bool) -> Any:
     return seen_by(REPRODUCIBLE, torch.native_dropout, x, p, True)[0] if train and p else x
 
 
-TABLE = whole(
-    {
-        "scaled_dot_product_attention": _attention,
-        "layer_norm": layer_norm,
-        "rms_norm": _rms_norm,
-        "dropout": _dropout,
-    }
-)
+def _is_left_to_its_kernel(*tensors: Tensor) -> bool:
+    is_narrow = all(each.dtype in NARROW for each in tensors)
+    return not is_narrow or is_traced_or_wrapped(*tensors) or is_within_transform()
+
+
+def _activation(define: Callable[[Tensor, str], Operation]) -> Lowering:
+    take = taken(define)
+
+    def function(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Any:
+        if _is_left_to_its_kernel(x) or (out is not None and not is_tracked(x)):
+            return None
+        return take(x if out is None else x.clone(), approximate)  # the gradient reads it
+
+    return function
+
+
+def _softmax_backward(formula: str, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    """This is here for its own derivatives."""
+    if not is_tracked(grad, y) or _is_left_to_its_kernel(grad, y) or grad.shape != y.shape:
+        return None
+    axes = [as_axis(dim, y.ndim or 1)][: y.ndim]
+    return applied(rowwise(formula, axes, {"x": grad, "y": y}, narrow_name(dtype)))
+
+
+_gelu = _activation(lambda x, curve: Gelu(x, as_choice(curve, "approximate", ("none", "tanh"))))
+TABLE = [
+    *whole(
+        {
+            "scaled_dot_product_attention": _attention,
+            "layer_norm": layer_norm,
+            "rms_norm": _rms_norm,
+            "dropout": _dropout,
+        }
+    ),
+    *entries("gelu", Entry(whole=_gelu)),
+    *entries("silu", Entry(whole=_activation(lambda x, _: Silu(x, "silu")))),
+    *overloads("_softmax_backward_data", Entry(whole=partial(_softmax_backward, "softmax_backward"))),
+    *overloads("_log_softmax_backward_data", Entry(whole=partial(_softmax_backward, "log_softmax_backward"))),
+]

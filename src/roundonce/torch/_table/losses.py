@@ -6,43 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import roundonce as ro
 from roundonce._modes.lowering import require
-from roundonce._ops.layers.losses import CrossEntropy
-from roundonce.torch._table.entries import Summing, sums, whole
-from roundonce.torch._table.operands import FLOATS, Type, at_least_float32, float_name, narrow_name
+from roundonce._ops.base.running import run
+from roundonce._ops.layers.labels import NllLoss, TotalWeight
+from roundonce._ops.layers.losses import CrossEntropy, general_cross_entropy
+from roundonce.torch._table.entries import Entry, Summing, overloads, sums, whole
+from roundonce.torch._table.operands import FLOATS, Type, float_name, narrow_name
 from roundonce.torch._table.routing import composed
 from roundonce.torch._table.taking import recorded
 from roundonce.torch._table.widened import widened
+from roundonce.torch._whole import is_traced_or_wrapped, is_tracked
 
 _REDUCTIONS = ("none", "mean", "sum")  # as PyTorch numbers them
-
-
-def _reduced(losses: Tensor, reduction: int, dtype: torch.dtype) -> Tensor:
-    """Apply PyTorch's code for "none", "mean" or "sum"."""
-    return (losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()).to(dtype)
-
-
-@composed
-def _weighted_cross_entropy(
-    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, smoothing: float
-) -> Tensor:
-    """Classes are last. The targets are their probabilities, or labels."""
-    losses = -at_least_float32(x).log_softmax(-1)
-    losses, classes = losses if weight is None else losses * weight, x.shape[-1]
-    if target.dtype in FLOATS:
-        shares = at_least_float32(target) * (1 - smoothing) + smoothing / classes
-        return _reduced((losses * shares).sum(-1), reduction, x.dtype)
-    assert weight is not None
-    is_ignored = target == ignored
-    labels = target.long().masked_fill(is_ignored, 0)
-    terms = losses.gather(-1, labels[..., None])[..., 0]
-    if smoothing:
-        terms = (1 - smoothing) * terms + smoothing * losses.mean(-1)
-    terms = terms.masked_fill(is_ignored, 0)
-    if _REDUCTIONS[reduction] != "mean":
-        return _reduced(terms, reduction, x.dtype)
-    return (terms.sum() / at_least_float32(weight)[labels].masked_fill(is_ignored, 0).sum()).to(x.dtype)
+_RANKS = 1, 2, 4  # of the scores that the two kernels take
 
 
 def labelled(x: Tensor, target: Tensor, reduction: int, ignored: int, smoothing: float) -> CrossEntropy:
@@ -53,6 +29,11 @@ def labelled(x: Tensor, target: Tensor, reduction: int, ignored: int, smoothing:
     has_labels = x.ndim and target.dtype in (torch.int64, torch.uint8) and target.shape == x.shape[:-1]
     require(has_labels and 0 <= smoothing <= 1, "the targets are neither labels nor probabilities")
     return CrossEntropy(x, target, ignored, float(smoothing), _REDUCTIONS[reduction])
+
+
+@composed
+def _narrowed(x: Tensor) -> Tensor:
+    return x.float() if x.dtype is torch.float64 else x
 
 
 def _cross_entropy(
@@ -70,32 +51,56 @@ def _cross_entropy(
         loss = labelled(x, target, reduction, ignored, smoothing)
         if weight is None:
             return recorded(loss)
+        _check_constant(weight)
         x, target = loss.logits, loss.labels
     require(weight is None or weight.shape == x.shape[-1:], "there is not one weight for each class")
-    return _weighted_cross_entropy(x, target, weight, reduction, ignored, smoothing)
+    target, weight = _narrowed(target), None if weight is None else _narrowed(weight)
+    return general_cross_entropy(recorded, x, target, weight, ignored, smoothing, _REDUCTIONS[reduction])
 
 
-def _total_weight(labels: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dtype) -> Any:
-    counted = labels[labels.long() != ignored].long()
-    return ro.sum(torch.ones_like(counted) if weight is None else weight[counted], dtype=dtype)
+def _nll_loss(
+    ranks: tuple[int, ...], x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> NllLoss:
+    dtype = float_name(x.dtype, weight)
+    labels = labels[0] if x.ndim == 1 and labels.shape == (1,) else labels
+    require(x.ndim in ranks and labels.dtype in (torch.int64, torch.uint8), "the targets are not labels")
+    return NllLoss(x, labels, weight, min(1, x.ndim - 1), ignored, dtype, _REDUCTIONS[reduction])
+
+
+def _check_constant(weight: Tensor | None) -> None:
+    require(
+        weight is None or not is_tracked(weight),
+        "with labels the classes' weights have no gradient, so detach them",
+    )
+
+
+def _whole_nll(
+    ranks: tuple[int, ...],
+    x: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignored: int = -100,
+) -> Any:
+    if is_traced_or_wrapped(x, labels, weight):  # it will come to the kernels
+        return None
+    _check_constant(weight)
+    return recorded(_nll_loss(ranks, x, labels, weight, reduction, ignored))
+
+
+def _total_weight(loss: NllLoss, dtype: torch.dtype) -> Any:
+    scores, axis = loss.x.movedim(loss.axis, -1), loss.labels.ndim
+    return run(TotalWeight(scores, loss.labels, loss.weight, axis, loss.ignore_index, float_name(dtype)))
 
 
 def _nll(
     x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int, *, to: Type = None
 ) -> tuple[Tensor, Tensor] | None:
-    float_name(dtype := to or x.dtype)
+    name = float_name(to or x.dtype)
     if reduction not in (1, 2):
         return None
-    rows, classes = (x, labels.long()) if x.ndim > 1 else (x[None], labels.long().reshape(1))
-    counts = classes != ignored
-    terms = -rows.gather(1, (classes * counts)[:, None])[:, 0][counts]
-    total = partial(_total_weight, labels, weight, ignored)
-    if weight is None:
-        return (ro.mean if reduction == 1 else ro.sum)(terms, dtype=dtype), total(dtype)
-    dot = partial(ro.vecdot, terms, weight[classes[counts]])
-    if reduction == 2:
-        return dot(dtype=dtype), total(dtype)
-    return ro.cast(dot(dtype=torch.float64) / total(torch.float64), dtype), total(dtype)
+    loss = _nll_loss(_RANKS, x, labels, weight, reduction, ignored)
+    return run(loss.replace(dtype=name)), _total_weight(loss, to or x.dtype)
 
 
 def _nll_backward(name: str, *args: Any, to: Type = None) -> Any:
@@ -103,11 +108,14 @@ def _nll_backward(name: str, *args: Any, to: Type = None) -> Any:
     *_, labels, weight, reduction, ignored, total = args
     if total.dtype != torch.float16 or reduction != 1 or not total.isinf():
         return None
-    return widened(f"aten::{name}", *args[:-1], _total_weight(labels, weight, ignored, torch.float64), to=to)
+    loss = _nll_loss(_RANKS, args[1], labels, weight, reduction, ignored)
+    return widened(f"aten::{name}", *args[:-1], _total_weight(loss, torch.float64), to=to)
 
 
 TABLE = [
     *whole({"cross_entropy_loss": _cross_entropy}),
+    *overloads("nll_loss", Entry(whole=partial(_whole_nll, _RANKS[:2]))),
+    *overloads("nll_loss2d", Entry(whole=partial(_whole_nll, _RANKS[2:]))),
     *sums(
         "nll_loss_forward nll_loss2d_forward",
         Summing(_nll, "nll_loss", parts=("", "total weight"), needs_stock=True),

@@ -1,17 +1,20 @@
 """Matrix products."""
 
 import functools
+import math
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from roundonce._arrays.torch_private import are_transforms_active, count_modes, reshape_without_base
 from roundonce._modes.lowering import UncoveredError, require
 from roundonce._ops.base.operation import Operation
 from roundonce._ops.base.running import run
 from roundonce._ops.products import Contraction, Matmul
 from roundonce._ops.scaled import fit_float32, scaled, single
+from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
 from roundonce.torch._table.entries import Summing, kernels, sums, whole
 from roundonce.torch._table.operands import (
     INTEGERS,
@@ -22,6 +25,7 @@ from roundonce.torch._table.operands import (
 )
 from roundonce.torch._table.routing import composed
 from roundonce.torch._table.taking import taken
+from roundonce.torch._whole import is_traced_or_wrapped
 
 
 @taken
@@ -38,6 +42,57 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Operation:
     rows, summed, column = tuple(range(2, x.ndim + 1)), 0, (1,) * (weight.ndim - 1)
     labels = (*rows, summed), (*column, summed), (*rows, *column)
     return Contraction(x, weight, bias, dtype, *labels, (*x.shape[:-1], *weight.shape[:-1]), "matmul")
+
+
+@composed
+def _as_one_kernel(a: Tensor, b: Tensor) -> Tensor:
+    """Spell a product as `mm` or `bmm`, which dispatch modes know.
+
+    Nothing is broadcast, so each gradient is one product too, and has the plain call's bits.
+    """
+    shape = Matmul(a, b, None, "").result().shape
+    a, b = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
+    rank = max(a.ndim, b.ndim) - 2
+    a, b = (each[(None,) * (rank + 2 - each.ndim)] for each in (a, b))
+    shared = [axis for axis in range(rank) if a.shape[axis] == b.shape[axis] != 1]
+    columns = [axis for axis in range(rank) if a.shape[axis] == 1 != b.shape[axis]]
+    rows = [axis for axis in range(rank) if axis not in shared + columns]
+    order = [*shared, *rows, rank, *columns, rank + 1]
+    extents = [(b if axis in (*columns, rank + 1) else a).shape[axis] for axis in order]
+    batch, middle = [math.prod(extents[: len(shared)])] * bool(shared), len(shared) + len(rows) + 1
+    left = a.permute(order).reshape(*batch, math.prod(extents[len(shared) : middle]), a.shape[-1])
+    right = b.permute(order).reshape(*batch, b.shape[-2], math.prod(extents[middle:]))
+    product = (torch.bmm if shared else torch.mm)(left, right).view(extents)
+    return reshape_without_base(product.permute([*map(order.index, range(rank + 2))]).contiguous(), shape)  # type: ignore[no-any-return]
+
+
+def _is_for_a_mode(a: Tensor, b: Tensor, add: Tensor | None = None) -> bool:
+    if not count_modes() or are_transforms_active() or is_traced_or_wrapped(a, b, add):
+        return False
+    float_name(a.dtype, b, add)
+    return True
+
+
+def _matmul(a: Tensor, b: Tensor) -> Any:
+    if a.dtype in INTEGERS:
+        return None
+    if not _is_for_a_mode(a, b):
+        return _product(a, b)
+    Matmul(a, b, None, "").check(float_name(a.dtype))
+    return _as_one_kernel(a, b)
+
+
+def _linear_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if x.dtype in INTEGERS:
+        return None
+    if _is_for_a_mode(x, weight, bias) and weight.ndim == 2 and x.shape[-1:] == weight.shape[1:]:
+        if bias is None:
+            return _as_one_kernel(x, weight.t())
+        if bias.shape == weight.shape[:1]:
+            rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            result = seen_by(REPRODUCIBLE, torch.addmm, bias, rows, weight.t())
+            return reshape_without_base(result, (*x.shape[:-1], len(weight)))
+    return _linear(x, weight, bias)
 
 
 @composed
@@ -131,8 +186,8 @@ def _grouped(
 TABLE = [
     *whole(
         {
-            "matmul": lambda a, b: None if a.dtype in INTEGERS else _product(a, b),
-            "linear": lambda x, *others: None if x.dtype in INTEGERS else _linear(x, *others),
+            "matmul": _matmul,
+            "linear": _linear_layer,
             "tensordot": _tensordot,
             "einsum": _einsum,
             "linalg_multi_dot chain_matmul": _chain,

@@ -10,25 +10,30 @@ import torch
 from torch import Tensor
 
 import roundonce as ro
+from roundonce._arrays.torch_private import reshape_without_base
+from roundonce._core.arguments import Shape
 from roundonce._modes.lowering import Lowering, UncoveredError, require
+from roundonce._ops.base.axes import kept_axes, reduced_shape
 from roundonce._ops.base.running import run
+from roundonce._ops.layers.lengths import renorm, vector_norm
 from roundonce._ops.layers.softmax import Logsumexp
 from roundonce._ops.moments import Norm, Spread
 from roundonce._ops.reductions import Mean, Sum
-from roundonce.torch._table.entries import Entry, Summing, kernels, overloads, sums
+from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
+from roundonce.torch._table.entries import Entry, Summing, entries, kernels, overloads, sums, whole
 from roundonce.torch._table.operands import (
     FLOATS,
     HALVES,
     INTEGERS,
     Type,
     as_floats,
-    at_least_float32,
     axes_of,
     float_name,
     narrow_name,
     replayed,
 )
-from roundonce.torch._table.routing import composed
+from roundonce.torch._table.taking import recorded
+from roundonce.torch._whole import applied, is_traced_or_wrapped
 
 Axes = Sequence[int] | None
 
@@ -65,22 +70,45 @@ def _with_mean(name: str, x: Tensor, dim: Axes = None, **how: Any) -> Any:
     return _spread(name, x, dim, **how), _reduction(Mean, x, dim, how.get("keepdim", False))
 
 
-@composed
-def _other_norm(x: Tensor, order: float, dim: Axes, keepdim: bool) -> Tensor:
-    sizes, dim = at_least_float32(x).abs(), list(dim or ())
+def _norm_in_steps(x: Tensor, order: float, axes: Shape, keepdim: bool) -> Tensor:
+    """For float64, in which there are no formulas of rows."""
+    sizes = x.double().abs()
     if math.isinf(order):
-        return (sizes.amax if order > 0 else sizes.amin)(dim, keepdim)
+        return (sizes.amax if order > 0 else sizes.amin)(axes, keepdim)
     if order in (0, 1):
-        return (sizes if order else sizes != 0).sum(dim, keepdim, dtype=sizes.dtype)
-    return sizes.pow(order).sum(dim, keepdim).pow(1 / order)
+        return (sizes if order else sizes != 0).sum(axes, keepdim, dtype=sizes.dtype)
+    return sizes.pow(order).sum(axes, keepdim).pow(1 / order)
 
 
-def _norm(x: Tensor, order: Any = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _other_norm(
+    x: Tensor, order: Any = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Type = None
+) -> Any:
     float_name(x.dtype)
-    name = float_name(dtype or x.dtype)
+    name, axes = float_name(dtype or x.dtype), axes_of(x, dim)
+    if torch.float64 in (x.dtype, dtype):
+        return seen_by(REPRODUCIBLE, lambda: _norm_in_steps(x, order, axes, keepdim).to(dtype or x.dtype))
+    norms = applied(vector_norm(x, float(order), axes, name))
+    return reshape_without_base(norms, reduced_shape(x.shape, axes, True)) if keepdim else norms
+
+
+def _norm(x: Tensor, order: Any = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Type = None) -> Any:
+    float_name(x.dtype)
     if order in (2, None):
-        return run(Norm(x, axes_of(x, dim), keepdim, 0, name))
-    return _other_norm(x, order, dim, keepdim).to(dtype or x.dtype) if x.numel() else None
+        return run(Norm(x, axes_of(x, dim), keepdim, 0, float_name(dtype or x.dtype)))
+    return _other_norm(x, order, dim, keepdim, dtype=dtype) if x.numel() else None
+
+
+def _norm_before_autograd(x: Tensor, order: Any = 2, *others: Any, dtype: Type = None) -> Any:
+    """The Euclidean norm is left to its kernel, and so is every norm of a tensor that wraps others."""
+    is_left = order in (2, None) or not x.numel() or is_traced_or_wrapped(x)
+    return None if is_left else _other_norm(x, order, *others, dtype=dtype)
+
+
+def _renorm(x: Tensor, order: float, dim: int, limit: float, *, out: Tensor | None = None) -> Any:
+    narrow_name(x.dtype)
+    require(x.ndim > 1 and order > 0 and limit >= 0, "it needs two axes, a positive order and a limit")
+    axes = kept_axes(x.shape, axes_of(x, dim))
+    return recorded(renorm(x if out is None else x.clone(), float(order), axes, float(limit)))
 
 
 def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
@@ -158,6 +186,8 @@ TABLE = [
             "logsumexp": _logsumexp,
         }
     ),
+    *entries("linalg_vector_norm norm", Entry(whole=_norm_before_autograd)),
+    *whole({"renorm": _renorm}),
     *sums("nansum nansum.out", Summing(_nansum, "nansum", needs_stock=True)),
     *sums("trace", Summing(_trace, "trace", needs_stock=True)),
 ]

@@ -83,7 +83,7 @@ def _deliver(result: Tensor, out: Tensor, is_in_place: bool) -> Tensor:
 def routed(name: str, lowering: Lowering, otherwise: Otherwise) -> Override:
     written, names = _operators.written(name), parameters(lowering)
     is_in_place = name.partition(".")[0].endswith("_")
-    out_names = [] if is_in_place else [each for _, each in written]
+    out_names = [] if is_in_place else [each for _, each in written if not each.startswith("running_")]
     takes_out, takes_like = is_in_place and "out" in names, bool(out_names) and "like" in names
 
     def around_stock(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

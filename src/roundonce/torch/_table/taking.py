@@ -10,12 +10,13 @@ from roundonce._arrays.torch import PLAIN_CLASSES
 from roundonce._modes.lowering import Lowering, UncoveredError
 from roundonce._ops.base.operation import Operation
 from roundonce.torch._table.operands import replayed
-from roundonce.torch._whole import applied, is_overseen, may_take
+from roundonce.torch._whole import applied, is_traced_or_wrapped, may_take
 
 
 def recorded(operation: Operation) -> Any:
-    if is_overseen(*operation.arrays()):
-        raise UncoveredError("a tracer, a dispatch mode or a subclass would see its parts")
+    """A dispatch mode sees the operation as a custom operator."""
+    if is_traced_or_wrapped(*operation.arrays()):
+        raise UncoveredError("it is traced, or a tensor wraps others; call it eagerly, on plain tensors")
     return applied(operation)
 
 
