@@ -148,7 +148,7 @@ def test_a_transform_is_as_accurate_as_pytorchs(length):
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63 or np.__version__ < "2", reason="no wider transform")
-@pytest.mark.parametrize("length", [15, 400, 131])
+@pytest.mark.parametrize("length", [14, 15, 400, 131])
 def test_a_transform_of_float64_is_as_accurate_as_pytorchs(length):
     x = normal(3, length, dtype=torch.complex128)
     truth, own = np.fft.fft(x.numpy().astype(np.clongdouble)), torch.fft.fft(x).numpy()

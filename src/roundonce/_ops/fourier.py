@@ -1,7 +1,7 @@
 """The discrete Fourier transform of any length.
 
-Each stage takes one factor of the length: an exact product with that factor's rounded matrix, and then a
-twiddle. A length with a large prime factor becomes a convolution with a chirp, as Bluestein showed.
+Each stage takes one factor of the length: a product with that factor's rounded matrix, and then a twiddle.
+A length with a large prime factor becomes a convolution with a chirp, as Bluestein showed.
 
 Working arrays have the shape `(2, length, rows)`: the real parts, and then the imaginary ones.
 """
@@ -27,7 +27,7 @@ from roundonce._ops.base.planner import Planner
 from roundonce._ops.roots_of_unity import roots_of_unity
 
 # The bits rest on these two.
-_USUAL_RADIX = {FLOAT32: 32, FLOAT64: 8}  # at most; exact products of float64 are dear
+_USUAL_RADIX = {FLOAT32: 32, FLOAT64: 5}  # at most
 _LARGEST_RADIX = 127
 _BLOCK = 1 << 18  # complex numbers in a working array, unless one row has more
 
@@ -71,6 +71,12 @@ def _product(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, Value]:
     return a * c - b * d, a * d + b * c
 
 
+def _butterfly(*parts: Value, sign: int) -> tuple[Value, ...]:
+    rows = _matrix(len(parts) // 2, sign, FLOAT64).tolist()
+    terms = [[part * weight for part, weight in zip(parts, row, strict=True) if weight] for row in rows]
+    return tuple([sum(others, first) for first, *others in terms])
+
+
 def _quotient(x: Value, divisor: Value) -> Value:
     return x / divisor
 
@@ -88,13 +94,22 @@ def _clear(planner: Planner, view: View) -> None:
     planner.backend.convert(Convert(view, planner.constant(0, view.shape)))
 
 
+def _mix(planner: Planner, out: View, terms: View, sign: int) -> None:
+    """Transform each column, which holds its real parts and then its imaginary ones."""
+    radix, dtype = out.shape[0] // 2, out.dtype
+    if dtype is FLOAT64 and radix <= _USUAL_RADIX[dtype]:  # exact products of float64 are dear
+        outs, lines = ([each.part(0, at, 1).permute((1,)) for at in range(2 * radix)] for each in (out, terms))
+        evaluate(planner, _butterfly, outs, out.shape[1:], *lines, working=dtype, sign=sign)
+    else:
+        planner.backend.matmul(Matmul(out, planner.table(_matrix(radix, sign, dtype)), terms.permute((1, 0))))
+
+
 def _stages(planner: Planner, data: View, spare: View, sign: int) -> View:
     """Return the one of the two arrays that then holds the transform of `data`."""
     (_, rest, done), dtype = data.shape, data.dtype
     for radix in _radices(rest, dtype) or ():
         rest //= radix
-        out, terms = (_shaped(each, 2 * radix, rest * done) for each in (spare, data))
-        planner.backend.matmul(Matmul(out, planner.table(_matrix(radix, sign, dtype)), terms.permute((1, 0))))
+        _mix(planner, *(_shaped(each, 2 * radix, rest * done) for each in (spare, data)), sign)
         if rest == 1:
             return spare
         twiddles = planner.table(_twiddles(radix, rest, sign, dtype)).insert(3)
