@@ -17,6 +17,7 @@ from roundonce._ops import draws as _draws  # noqa: F401
 from roundonce._ops import embedding as _embedding
 from roundonce._ops import fourier as _fourier  # noqa: F401
 from roundonce._ops import functions as _functions
+from roundonce._ops import gates as _gates  # noqa: F401
 from roundonce._ops import grid_sampling as _grid_sampling  # noqa: F401
 from roundonce._ops import index_put as _index_put
 from roundonce._ops import moments as _moments

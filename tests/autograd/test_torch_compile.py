@@ -17,6 +17,7 @@ from roundonce._ops.base.operation import OPERATIONS, Operation
 from roundonce._ops.ctc import CtcLoss
 from roundonce._ops.draws import Draw
 from roundonce._ops.fourier import Fourier
+from roundonce._ops.gates import Gates
 from roundonce._ops.grid_sampling import GridSample
 from roundonce._ops.layers.channels import ChannelNorm, ChannelStatistics
 from roundonce._ops.layers.dropping import DroppingAttention
@@ -89,6 +90,7 @@ def op_calls():
         internal(GridSample)(x[None], x[None, :, :1], None, "", "linear", "zeros", False, "float32")
         internal(Pointwise)((x, x), "huber_loss", (1.0,), (), tuple(x.shape), "float32")
         internal(Fourier)(x[..., None], 4, 3, True, False, 2.0, "float32")
+        internal(Gates)(x, x, x[:, :1], False)
         internal(CtcLoss)(x[None], ids[:, None], ids * 0 + 1, ids * 0, False).sum().backward()
         internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())

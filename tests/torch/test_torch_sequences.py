@@ -124,6 +124,17 @@ def test_a_recurrent_layer_means_what_pytorchs_does(kind, options, is_packed):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, None])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_has_the_same_bits_with_no_gradient(kind, dtype):
+    torch.manual_seed(0)
+    layer, x = kind(3, 33).to(dtype), 4 * normal(4, 9, 3).to(dtype)
+    with torch.autocast("cpu", enabled=dtype is None):
+        expected = tuple([each.detach() for each in tree_leaves(layer(x))])
+        with torch.no_grad():
+            assert_same_bits(tuple(tree_leaves(layer(x))), expected)
+
+
 def test_packed_sizes_must_fit_the_data():
     with pytest.raises(RuntimeError, match="batch_sizes"):
         nn.GRU(3, 4)(nn.utils.rnn.PackedSequence(normal(3, 3), torch.tensor([1, 2])))
@@ -161,6 +172,10 @@ def test_a_transform_of_float64_is_as_accurate_as_pytorchs(length):
 def test_several_axes_and_every_norm(name, norm):
     x = normal(5, 3, 6, dtype=torch.float32 if name in ("fftn", "rfftn", "ihfftn") else torch.complex64)
     assert_as_near_as_stock(lambda x: getattr(torch.fft, name)(x, (7, 4), (2, 0), norm), x, 4)
+    for axes in (1, 2), (0, 2), (0,):
+        found = getattr(torch.fft, name)(x, None, axes)
+        with paused():
+            assert found.stride() == getattr(torch.fft, name)(x, None, axes).stride()
 
 
 @pytest.mark.parametrize("length", [70, 262])

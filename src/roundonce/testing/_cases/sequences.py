@@ -1,4 +1,4 @@
-"""The cases of the Fourier transform and of the CTC loss."""
+"""The cases of the Fourier transform, the CTC loss and the recurrent gates."""
 
 from typing import Any
 
@@ -6,12 +6,14 @@ import numpy as np
 
 from roundonce._ops.ctc import CtcLoss, CtcLossGrad
 from roundonce._ops.fourier import Fourier
+from roundonce._ops.gates import Gates
 from roundonce.testing._cases.functions import sixteenths
 from roundonce.testing._cases.record import Form, Record, internal
 from roundonce.testing._data import FLOATS, Array
 from roundonce.testing._generator import Case, CaseGenerator
 
 _fourier, _ctc_loss, _ctc_loss_grad = internal(Fourier), internal(CtcLoss), internal(CtcLossGrad)
+_gates = internal(Gates)
 
 
 def _transform(make: CaseGenerator) -> Case:
@@ -33,6 +35,12 @@ def _pull(make: CaseGenerator) -> Case:
     return Case(_ctc_loss_grad, (*fields, make.data(fields[0].shape[1:2])), {})
 
 
+def _cell(make: CaseGenerator) -> Case:
+    rows, width, is_lstm = make.pick([0, 1, 3]), make.pick([1, 9]), make.pick([False, True])
+    given, held = (make.data((rows, (3 + is_lstm) * width)) for _ in range(2))
+    return Case(_gates, (given, held, make.data((rows, width)), is_lstm), {})
+
+
 def _blanks(x: Array, _: Array) -> tuple[Any, ...]:
     """Each column's first rows are the scores of an empty target."""
     zeros = np.zeros(x.shape[1], np.int64)
@@ -44,8 +52,10 @@ _PAIRS = Form(
 )
 _SILENCE = Form(_ctc_loss, _blanks, data=sixteenths)
 _SILENCE_GRAD = Form(_ctc_loss_grad, lambda x, ids: (*_blanks(x, ids), x[0]), data=sixteenths)
+_GRU = Form(_gates, lambda x, _: (np.tile(x[:2], 3), np.tile(x[:2], 3), x[:2], False), data=sixteenths)
 
 RECORDS = [
+    Record("gates", _cell, [_GRU], only=("bfloat16", "float16", "float32"), has_meaning=False),
     Record("fourier", _transform, [_PAIRS], only=FLOATS, has_meaning=False),
     Record("ctc_loss", _alignment, [_SILENCE], only=FLOATS, has_meaning=False),
     Record("ctc_loss_grad", _pull, [_SILENCE_GRAD], only=FLOATS, has_meaning=False),

@@ -12,15 +12,30 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from roundonce._modes.lowering import require
+from roundonce._ops.base.running import run
+from roundonce._ops.gates import Gates
+from roundonce.torch._dispatcher import unseen
 from roundonce.torch._table.entries import Entry, Stock, entries, whole
+from roundonce.torch._table.operands import NARROW
 from roundonce.torch._table.routing import composed
+from roundonce.torch._whole import may_take
 
 _States: TypeAlias = Sequence[Tensor]  # the hidden state, and then an LSTM's memory
 # From the projections of the input and of the hidden state, and the states, to the next states.
-_Gates: TypeAlias = Callable[[Tensor, Tensor, _States], _States]
+_Step: TypeAlias = Callable[[Tensor, Tensor, _States], _States]
+
+
+def _fuses(given: Tensor, held: Tensor, state: Tensor) -> bool:
+    """One pass gives the same bits, but its second derivative would sum in another order."""
+    if given.requires_grad or held.requires_grad or (state.requires_grad and torch.is_grad_enabled()):
+        return False
+    has_types = given.dtype is held.dtype in NARROW and state.dtype in (given.dtype, torch.float32)
+    return has_types and may_take(given, held, state)
 
 
 def _lstm(given: Tensor, held: Tensor, states: _States) -> _States:
+    if _fuses(given, held, states[1]):
+        return tuple(unseen(run, Gates(given, held, states[1], True)))
     admit, keep, news, emit = (held + given).chunk(4, 1)
     admit, keep, news, emit = admit.sigmoid(), keep.sigmoid(), news.tanh(), emit.sigmoid()
     memory = keep * states[1] + admit * news
@@ -28,6 +43,8 @@ def _lstm(given: Tensor, held: Tensor, states: _States) -> _States:
 
 
 def _gru(given: Tensor, held: Tensor, states: _States) -> _States:
+    if _fuses(given, held, states[0]):
+        return (unseen(run, Gates(given, held, states[0], False))[0],)
     widths = [2 * states[0].shape[1], states[0].shape[1]]
     (given, given_news), (held, held_news) = (
         given.split_with_sizes(widths, 1),
@@ -38,7 +55,7 @@ def _gru(given: Tensor, held: Tensor, states: _States) -> _States:
     return ((states[0] - news) * keep + news,)
 
 
-_KINDS: dict[str, tuple[_Gates, int]] = {  # with the number of gates
+_KINDS: dict[str, tuple[_Step, int]] = {  # with the number of gates
     "lstm": (_lstm, 4),
     "gru": (_gru, 3),
     "rnn_tanh": (lambda given, held, _: ((held + given).tanh(),), 1),

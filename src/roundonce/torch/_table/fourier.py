@@ -1,6 +1,7 @@
 """Fourier transforms, one axis after another. `torch.fft`, `stft` and `istft` are written in these three."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -37,33 +38,43 @@ def _along_each(x: Tensor, axes: Sizes, norm: int, is_inverse: bool) -> Tensor:
     return x
 
 
+def _by_stride(x: Tensor, axes: Iterable[int]) -> list[int]:
+    return sorted(axes, key=lambda axis: -x.stride(axis))
+
+
+def _as_stock(parts: Tensor, x: Tensor, innermost: Sizes) -> Tensor:
+    """In memory, PyTorch puts the transformed axes after the others."""
+    order = [*_by_stride(x, [axis for axis in range(x.ndim) if axis not in innermost]), *innermost, x.ndim]
+    parts = parts.permute(order).contiguous().movedim(tuple(range(parts.ndim)), tuple(order))
+    return torch.view_as_complex(parts) if parts.shape[-1] == 2 else parts.squeeze(-1)
+
+
 def _complex(x: Tensor, axes: Sizes, norm: int, is_forward: bool) -> Tensor:
     require(x.is_complex(), "the input is real")
-    return (
-        torch.view_as_complex(_along_each(_parts(x, axes, norm), axes, norm, not is_forward))
-        if axes
-        else x.clone()
-    )
+    if not axes:
+        return x.clone()
+    return _as_stock(_along_each(_parts(x, axes, norm), axes, norm, not is_forward), x, _by_stride(x, axes))
 
 
 def _from_real(x: Tensor, axes: Sizes, norm: int, is_halved: bool) -> Tensor:
     require(
         x.is_floating_point() and x.dtype is not torch.bfloat16 and axes, "the result has no complex type"
     )
-    x, (*others, last) = _parts(x, axes, norm), axes
+    parts, (*others, last) = _parts(x, axes, norm), axes
     length = x.shape[last]
-    x = _along(x, last, norm, False, length, length // 2 + 1 if is_halved else length)
-    return torch.view_as_complex(_along_each(x, others, norm, False))
+    parts = _along(parts, last, norm, False, length, length // 2 + 1 if is_halved else length)
+    return _as_stock(_along_each(parts, others, norm, False), x, [*_by_stride(x, others), last])
 
 
 def _to_real(x: Tensor, axes: Sizes, norm: int, length: int) -> Tensor:
     require(x.is_complex() and axes, "the input is real")
-    x, (*others, last) = _parts(x, axes, norm), axes
+    parts, (*others, last) = _parts(x, axes, norm), axes
     require(x.shape[last] > length // 2, "the input has too few terms")
-    x = _along_each(x.narrow(last, 0, length // 2 + 1), others, norm, True)
-    counts = x.new_ones(x.shape[last], *[1] * (x.ndim - 1 - last))
+    parts = _along_each(parts.narrow(last, 0, length // 2 + 1), others, norm, True)
+    counts = parts.new_ones(parts.shape[last], *[1] * (x.ndim - last))
     counts[1 : (length + 1) // 2] = 2  # these terms stand for their conjugates too
-    return _along(x * counts, last, norm, True, length, length, False).squeeze(-1)
+    parts = _along(parts * counts, last, norm, True, length, length, False)
+    return _as_stock(parts, x, [*_by_stride(x, others), last])
 
 
 TABLE = whole(
