@@ -309,6 +309,7 @@ SPATIAL = {
         torch.fft.ifft2(torch.view_as_complex(transformed(d, 5, 36, 2)))
     ),
     "_fft_c2r": lambda d: torch.fft.irfft(torch.view_as_complex(transformed(d, 3, 21, 2))),
+    "kaiser_window": lambda d: torch.kaiser_window(67, dtype=d.dtype),
     "stft": lambda d: spectrogram(transformed(d, 2, 67)),
     "max_pool2d": lambda d: F.max_pool2d(d(2, 3, 8, 9), 3, 1, 1),
     "max_pool3d": lambda d: F.max_pool3d(d(2, 4, 5, 6), 3, 1, 1),

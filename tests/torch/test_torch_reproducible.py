@@ -41,11 +41,11 @@ def test_without_strictness_each_operator_warns_once_and_runs():
     x = torch.tensor([3.0])
     with reproducible(strict=False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [x.lgamma(), x.lgamma(), x.double().exp_(), x.double().exp_(), torch.kaiser_window(5)]
+        results = [x.lgamma(), x.lgamma(), x.double().exp_(), x.double().exp_()]
     names = [str(each.message).split()[0] for each in caught]
-    assert names == ["aten::lgamma", "aten::exp_", "aten::kaiser_window,"]
+    assert names == ["aten::lgamma", "aten::exp_"]
     assert {each.filename for each in caught} == {__file__}
-    assert_same_bits(tuple(results[::2]), (x.lgamma(), x.double().exp(), torch.kaiser_window(5)))
+    assert_same_bits(tuple(results[::2]), (x.lgamma(), x.double().exp()))
     with pytest.raises(TypeError, match="strict"), reproducible(strict="no"):
         pass
 

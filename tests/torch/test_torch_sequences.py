@@ -198,13 +198,19 @@ def test_a_spectrogram_and_its_inverse():
     assert_as_near_as_stock(there_and_back, normal(2, 300), 4)
 
 
-@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett"])
+@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett", "kaiser"])
 def test_a_window_is_pytorchs_but_for_rounding(name):
     window = getattr(torch, f"{name}_window")
     for arguments in itertools.product([1, 9], [False, True]):
         found = window(*arguments)
         with paused():
             torch.testing.assert_close(found, window(*arguments))
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, -5, 12, 50, 700])
+def test_the_kaiser_window_is_accurate(beta):
+    found = torch.kaiser_window(33, False, beta, dtype=torch.float64).numpy()
+    np.testing.assert_allclose(found, np.kaiser(33, beta), rtol=2**-50 * (2 + abs(beta)))
 
 
 TARGETS = torch.tensor([[1, 1, 2, 0], [2, 1, 9, 9], [0, 0, 0, 0], [1, 1, 1, 1], [9, 9, 9, 9]])

@@ -11,7 +11,7 @@ from roundonce.torch._dispatcher import Override
 from roundonce.torch._refusing import declined, refusing, tensors_in
 from roundonce.torch._reproducible.guards import guarded
 from roundonce.torch._reproducible.machines import on_known_machines
-from roundonce.torch._table import casts, entry_of, spellings
+from roundonce.torch._table import casts, entry_of, fourier, spellings
 from roundonce.torch._table.entries import Stock
 from roundonce.torch._table.operands import INTEGERS
 from roundonce.torch._table.routing import routed
@@ -20,7 +20,6 @@ _HARMLESS = ("roundonce", "profiler", "fsdp")  # namespaces; the last are copies
 # Messages between ranks are moves, but for those that reduce, which are allowed on integers.
 _MESSAGES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 _ADVICE = "to sum floats between ranks, use roundonce.distributed, and for DDP its ddp_hook"
-_OPAQUE_FACTORY = "kaiser_window"  # it computes by itself, unlike the others
 # These composite operators compute without calling others.
 _OPAQUE = (
     "fbgemm_",
@@ -85,8 +84,8 @@ def _factory(name: str, override: Override) -> Override:
 
 @functools.cache
 def for_factories() -> dict[str, Override]:
-    names = [name for name in _built_in() if spellings(name)[1] == _OPAQUE_FACTORY]
-    overrides = {name: refusing(name) for name in names if not name.endswith("out")}
+    windows = [f"aten::kaiser_window{overload}" for overload in ("", ".periodic", ".beta")]
+    overrides: dict[str, Override] = dict.fromkeys(windows, fourier.kaiser_window)
     overrides["aten::scalar_tensor"] = casts.making_scalar  # on the CPU it calls no `fill_`
     return {name: _factory(name, each) for name, each in overrides.items()}
 

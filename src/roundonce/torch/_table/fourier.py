@@ -1,13 +1,15 @@
 """Fourier transforms, one axis after another. `torch.fft`, `stft` and `istft` are written in these three."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from roundonce._modes.lowering import require
 from roundonce._ops.fourier import Fourier
+from roundonce.torch._dispatcher import has_memory
+from roundonce.torch._table.casts import converted
 from roundonce.torch._table.entries import whole
 from roundonce.torch._table.operands import Sizes, float_name
 from roundonce.torch._table.routing import composed
@@ -75,6 +77,23 @@ def _to_real(x: Tensor, axes: Sizes, norm: int, length: int) -> Tensor:
     counts[1 : (length + 1) // 2] = 2  # these terms stand for their conjugates too
     parts = _along(parts * counts, last, norm, True, length, length, False)
     return _as_stock(parts, x, [*_by_stride(x, others), last])
+
+
+def kaiser_window(
+    proceed: Callable[..., Tensor], /, count: int, *options: float, **keywords: object
+) -> Tensor:
+    """Unlike the other windows, it computes by itself. We sum the Bessel function's series in float64."""
+    window = proceed(count, *options, **keywords)
+    if count < 2 or not has_memory(window):
+        return window
+    is_periodic, beta = (*options, *(True, 12.0)[len(options) :])
+    span = count - 1 + is_periodic
+    places = torch.arange(count + 1, device="cpu").double()
+    places[-1] = span / 2  # the peak
+    squares, sums = places * (span - places) * (beta * beta / span**2), torch.ones_like(places)
+    for order in range(int(min(1000, abs(beta))) + 20, 0, -1):  # float64 overflows before 1000
+        sums = sums * (squares / order**2) + 1
+    return window.copy_(converted(sums[:-1] / sums[-1], window.dtype))
 
 
 TABLE = whole(
