@@ -16,6 +16,15 @@ from roundonce.testing._cases.record import internal
 aten = torch.ops.aten
 SIGNED = ["exp", "expm1", "tanh", "sigmoid", "erf", "sin", "cos"]
 POSITIVE = ["log", "log1p", "sqrt", "rsqrt"]
+BESSEL = [f"{kind}{n}" for kind in ("bessel_j", "bessel_y", "modified_bessel_i") for n in (0, 1)]
+BESSEL += [f"{how}modified_bessel_k{n}" for how in ("", "scaled_") for n in (0, 1)] + ["spherical_bessel_j0"]
+POLYNOMIALS = [f"{how}chebyshev_polynomial_{kind}" for how in ("", "shifted_") for kind in "tuvw"]
+POLYNOMIALS += [
+    "hermite_polynomial_h",
+    "hermite_polynomial_he",
+    "laguerre_polynomial_l",
+    "legendre_polynomial_p",
+]
 
 
 def each(module, names, call):
@@ -169,6 +178,21 @@ FUNCTIONS = {
     "pow:base": lambda d: 1.7 ** d(),
     "xlogy": lambda d: torch.xlogy(d(), d.positive()),
     "logaddexp": lambda d: torch.logaddexp(d(), d()),
+    **each(torch, ["atan", "asinh", "erfc", "sinc", "lgamma", "digamma", "i0", "angle"], lambda f, d: f(d())),
+    **each(torch, ["asin", "acos", "atanh"], lambda f, d: f(d.probabilities())),
+    **each(torch, ["atan2", "hypot", "logaddexp2", "ldexp"], lambda f, d: f(d(), d())),
+    **each(torch, ["igamma", "igammac"], lambda f, d: f(d.constant().abs(), d.positive())),
+    **each(torch.special, ["erfcx", "ndtr", "log_ndtr", "i0e", "i1", "i1e"], lambda f, d: f(d())),
+    **each(torch.special, ["entr", "ndtri"], lambda f, d: f(d.probabilities())),
+    **each(torch.special, BESSEL, lambda f, d: f(d.constant().abs() * 3)),
+    **each(torch.special, POLYNOMIALS, lambda f, d: f(d.constant(), d.ids(9, 67))),
+    "acosh": lambda d: (d.positive() + 1).acosh(),
+    "polygamma": lambda d: d().polygamma(3),
+    "mvlgamma": lambda d: (d.positive() + 1).mvlgamma(3),
+    "zeta": lambda d: torch.special.zeta(d.constant().abs() + 1, d.positive()),
+    "xlog1py": lambda d: torch.special.xlog1py(d(), d.positive()),
+    "frexp": lambda d: d().frexp(),
+    "round": lambda d: [d().round(decimals=each) for each in (2, -1)],
     "tanh:twice": lambda d: twice(torch.tanh, d()),
     "rsqrt:twice": lambda d: twice(torch.rsqrt, d.positive()),
 }
@@ -176,7 +200,8 @@ FUNCTIONS = {
 ACTIVATIONS = {
     **each(F, ["gelu", "silu", "relu", "relu6", "hardtanh", "leaky_relu"], lambda f, d: f(d())),
     **each(F, ["elu", "selu", "softplus", "logsigmoid", "mish"], lambda f, d: f(d())),
-    **each(F, ["hardsigmoid", "hardswish"], lambda f, d: f(d())),
+    **each(F, ["hardsigmoid", "hardswish", "hardshrink", "softshrink"], lambda f, d: f(d())),
+    "rrelu": lambda d: (F.rrelu(d()), F.rrelu(d(), training=True)),
     **each(torch, ["softmax", "log_softmax", "logsumexp"], lambda f, d: (f(d(), 1), f(d(), 0))),
     "gelu:tanh": lambda d: F.gelu(d(), approximate="tanh"),
     "celu": lambda d: F.celu(d(), 0.7),

@@ -66,7 +66,9 @@ def none(loss, **options):
 
 FUNCTIONS = "exp expm1 log log1p sqrt rsqrt tanh sigmoid erf sin cos reciprocal square"
 FUNCTIONS += " exp2 log2 log10 tan sinh cosh erfinv logit"
+FUNCTIONS += " asin acos atan asinh acosh atanh erfc i0 angle"
 ACTIVATIONS = "relu relu6 hardtanh leaky_relu elu selu celu softplus logsigmoid mish hardsigmoid hardswish"
+ACTIVATIONS += " hardshrink softshrink rrelu"
 CASES = {
     **{name: (getattr(torch, name), whole_range) for name in FUNCTIONS.split()},
     **{name: (getattr(F, name), whole_range) for name in ACTIVATIONS.split()},
@@ -81,6 +83,9 @@ CASES = {
     ),
     "prelu": (lambda x, slope: F.prelu(x[None], slope)[0], whole_range, shuffled),
     **{name: (getattr(torch, name), whole_range, shuffled) for name in ("xlogy", "logaddexp", "pow", "div")},
+    **{name: (getattr(torch, name), whole_range, shuffled) for name in ("atan2", "hypot")},
+    **{name: (getattr(torch.special, name), whole_range) for name in ("entr", "ndtri", "i1")},
+    "lgamma": (torch.lgamma, lambda rng: abs(whole_range(rng))),
     "logaddexp of equals": (torch.logaddexp, whole_range, lambda rng: whole_range(np.random.default_rng(0))),
     **{
         name: (none(getattr(F, name)), whole_range, shuffled)

@@ -128,11 +128,11 @@ def test_a_backward_pass_in_flight_finishes_and_the_next_call_is_in_the_block():
 
     def request():
         x = torch.ones(2, requires_grad=True)
-        y = x.lgamma()
+        y = torch.linalg.eigvals(x.diag()).real
         y.register_hook(lambda _: has_begun.set() or (is_open.wait(60) and None))
         y.sum().backward()
-        with pytest.raises(ro.UnsupportedError, match="lgamma"):
-            x.lgamma()
+        with pytest.raises(ro.UnsupportedError, match="airy_ai"):
+            torch.special.airy_ai(x)
 
     with ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(request)

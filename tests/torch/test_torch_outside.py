@@ -46,8 +46,8 @@ class TestHooks:
         def noting(name):
             def hook(tensor):
                 seen.add((name, is_stock()))
-                with pytest.raises(ro.UnsupportedError, match="lgamma"):
-                    TERMS.lgamma()
+                with pytest.raises(ro.UnsupportedError, match="airy_ai"):
+                    torch.special.airy_ai(TERMS.float())
                 return tensor
 
             return hook

@@ -105,13 +105,15 @@ class TestGradients:
         assert (slope(*ours), slope(*stock)) == (1, 0)
 
     def test_an_operator_that_is_not_covered_has_two_derivatives(self):
+        def curvature(y):
+            return torch.autograd.grad(torch.autograd.grad(y, x, create_graph=True), x)[0]
+
         x = torch.tensor([2.5], requires_grad=True)
         with paused():
-            y, expected = x.lgamma(), x.detach().polygamma(1)
-        (first,) = torch.autograd.grad(y, x, create_graph=True)
-        assert_same_bits(torch.autograd.grad(first, x)[0], expected)
-        with pytest.raises(ro.UnsupportedError, match="lgamma"):
-            x.lgamma()
+            y, expected = x.cfloat().tan().real, curvature(x.cfloat().tan().real)
+        assert_same_bits(curvature(y), expected)
+        with pytest.raises(ro.UnsupportedError, match="tan"):
+            x.cfloat().tan()
 
     def test_a_function_of_the_users_follows_its_call(self):
         class Telling(torch.autograd.Function):

@@ -11,6 +11,7 @@ from on_device import DEVICE, on_triton
 from support import assert_same_bits, threads
 from torch import nn
 from torch.nn import functional
+from torch.special import airy_ai
 from torch.utils.checkpoint import checkpoint
 
 import roundonce as ro
@@ -41,11 +42,12 @@ def test_without_strictness_each_operator_warns_once_and_runs():
     x = torch.tensor([3.0])
     with reproducible(strict=False), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = [x.lgamma(), x.lgamma(), x.double().exp_(), x.double().exp_()]
+        results = [airy_ai(x), airy_ai(x), x.cfloat().tan_(), x.cfloat().tan_()]
     names = [str(each.message).split()[0] for each in caught]
-    assert names == ["aten::lgamma", "aten::exp_"]
+    assert names == ["aten::special_airy_ai", "aten::tan_"]
     assert {each.filename for each in caught} == {__file__}
-    assert_same_bits(tuple(results[::2]), (x.lgamma(), x.double().exp()))
+    assert_same_bits(results[0], airy_ai(x))
+    assert results[2] == x.cfloat().tan()
     with pytest.raises(TypeError, match="strict"), reproducible(strict="no"):
         pass
 
@@ -60,8 +62,8 @@ def _block():
 class TestRefusals:
     def test_the_operator_and_the_line_are_named(self):
         with pytest.raises(ro.UnsupportedError) as caught:
-            TERMS.atan()
-        assert f"aten::atan of float32, at {__file__}:{caught.tb.tb_lineno}," in str(caught.value)
+            airy_ai(TERMS)
+        assert f"aten::special_airy_ai of float32, at {__file__}:{caught.tb.tb_lineno}," in str(caught.value)
 
     def test_a_backward_kernel_is_refused_with_its_node(self):
         x = torch.ones(2, requires_grad=True)
@@ -72,16 +74,14 @@ class TestRefusals:
     @pytest.mark.parametrize(
         "call",
         [
-            lambda x: x.double().softmax(0),
-            lambda x: x.cfloat() * x.cfloat(),
-            lambda x: x.cfloat().abs(),
+            lambda x: x.chalf() * x.chalf(),
+            lambda x: x.cfloat().tan(),
             lambda x: x.add_(x.to_sparse()),
             lambda x: x.cumprod_(0),
-            lambda x: x.round(decimals=1),
-            lambda x: x.long().acos(),
+            lambda x: airy_ai(x.long(), out=x),
             lambda x: x.long().prod(dtype=torch.float32),
             lambda x: x.scatter_reduce_(0, torch.tensor([0, 0]), x.clone(), "prod"),
-            lambda x: torch._foreach_atan_([x]),
+            lambda x: torch._foreach_atan_([x.cfloat()]),
             lambda x: torch.logspace(0, 1, 3),
             lambda x: torch.poisson(x),
             lambda x: torch.choose_qparams_optimized(x, 2, 2, 0.5, 4),
@@ -123,7 +123,7 @@ class TestRefusals:
     def test_tensors_without_values_pass_and_take_no_key(self):
         state = torch.get_rng_state()
         with torch.device("meta"):
-            assert nn.Linear(3, 2)(torch.randn(4, 3)).atan().shape == (4, 2)
+            assert airy_ai(nn.Linear(3, 2)(torch.randn(4, 3))).shape == (4, 2)
         assert state.equal(torch.get_rng_state())
 
     @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")

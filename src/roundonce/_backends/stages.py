@@ -10,7 +10,7 @@ from typing import NamedTuple
 from roundonce._backends.functions import correctly_rounded, doubles, overflowing, rounded
 from roundonce._backends.functions.writer import Writer
 from roundonce._core.dtypes import BOOL, FLOAT64
-from roundonce._core.formulas import FUNCTIONS, REDUCTIONS, Formula, Step, Value
+from roundonce._core.formulas import FUNCTIONS, REDUCTIONS, Formula, Step, Value, where
 
 
 class Stage(NamedTuple):
@@ -57,9 +57,18 @@ def _written(step: Step, values: dict[int, Value], writer: Writer) -> Value:
         return overflowing(correctly_rounded(writer, step.operation, operands, step.detail), step.detail)
     if step.operation == "round":
         return overflowing(rounded(operands[0].to(FLOAT64), step.detail), step.detail)
+    if step.operation == "loop":
+        return writer.while_any(functools.partial(_turn, step.detail, writer), operands)
     if step.operation == "tabulable":
         return operands[0]
     return writer.apply(step.operation, operands, step.dtype, step.detail)
+
+
+def _turn(body: Formula, writer: Writer, *state: Value) -> list[Value]:
+    """Return whether a loop goes on, and its state, which stays in a lane that has stopped."""
+    stage = Stage(False, [], body.inputs, body.outputs)
+    goes_on, *changed = write_stage(body, stage, writer, lambda place: state[body.steps[place].detail])
+    return [goes_on, *[where(goes_on, new, old) for new, old in zip(changed, state, strict=True)]]
 
 
 def write_stage(formula: Formula, stage: Stage, writer: Writer, read: Callable[[int], Value]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""An optimiser's step for one parameter, in float32 throughout. Only what it stores is rounded."""
+"""An optimiser's step for one parameter, in float32 or float64 throughout. Only what it stores is rounded."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -8,7 +8,7 @@ from roundonce._core.dtypes import BY_NAME
 from roundonce._core.formulas import Value, is_nan, sqrt, where
 from roundonce._core.shape_dtype import ShapeDtype, shape_dtype
 from roundonce._core.views import View, memory_order
-from roundonce._ops.base.evaluating import Shared, evaluate
+from roundonce._ops.base.evaluating import Shared, evaluate, working_type
 from roundonce._ops.base.kinds import Arrays, Floats, Names, Text, Weights
 from roundonce._ops.base.operation import Operation
 from roundonce._ops.base.planner import Planner
@@ -41,7 +41,7 @@ def _adam(
     return weight + stride * (mean / spread), mean, square, peak
 
 
-def sgd(
+def _sgd(
     options: Collection[str],
     state: State,
     grad: Value,
@@ -59,7 +59,7 @@ def sgd(
     return weight + stride * grad, velocity, None, None
 
 
-METHODS: dict[str, Callable[..., State]] = {"adam": _adam, "sgd": sgd}
+METHODS: dict[str, Callable[..., State]] = {"adam": _adam, "sgd": _sgd}
 NUMBER_COUNTS = {name: len(inspect.signature(body).parameters) - 2 for name, body in METHODS.items()}
 _STATES = {"adam": ([True, True, False], [True] * 3), "sgd": ([False] * 3, [True, False, False])}
 
@@ -83,7 +83,6 @@ class OptimiserStep(Operation, counts_as="exp"):
 
     result_count = 4
     is_linear = False
-    is_narrow = True
 
     def _state(self) -> tuple[View | None, ...]:
         return self.weight, self.first, self.second, self.third
@@ -102,6 +101,16 @@ class OptimiserStep(Operation, counts_as="exp"):
     def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         shape, order = self.weight.shape, memory_order(self.weight.strides)
         results = [each and planner.empty(shape, BY_NAME[each.dtype], order) for each in self.results()]
-        values = *self._state(), self.grad, *map(Shared, self.numbers)
-        evaluate(planner, _stepped, results, shape, *values, method=self.method, options=self.options)
+        working = working_type(self.weight.dtype)
+        values = *self._state(), self.grad, *[Shared(each, working) for each in self.numbers]
+        evaluate(
+            planner,
+            _stepped,
+            results,
+            shape,
+            *values,
+            working=working,
+            method=self.method,
+            options=self.options,
+        )
         return tuple(results)

@@ -161,8 +161,8 @@ def paused() -> Iterator[None]:
 
     >>> import torch, roundonce.torch
     >>> with roundonce.torch.reproducible(), roundonce.torch.paused():
-    ...     torch.ones(1).lgamma().item()  # which is not covered
-    0.0
+    ...     torch.special.airy_ai(torch.ones(1)).item() > 0  # which is not covered
+    True
     """
     global _has_ever_paused
     torch_private.require(*torch_private.FOR_PATCH)

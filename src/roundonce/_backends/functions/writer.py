@@ -22,6 +22,9 @@ class Writer(Machine, Protocol):
     ) -> list[Value]:
         """`for k in range(last, 0, -1): carried = body(float(k), *carried)`, and return what is carried."""
 
+    def while_any(self, step: Callable[..., Sequence[Value]], state: Sequence[Value]) -> Value:
+        """Run a formula's `loop`, until the last lane has stopped."""
+
     def if_any(self, mask: Value, usual: Value, otherwise: Callable[[], Value]) -> Value:
         """Return `where(mask, otherwise(), usual)`, and skip that work if no lane needs it."""
 

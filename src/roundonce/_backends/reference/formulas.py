@@ -64,6 +64,11 @@ def _applied(step: Step, bits: Sequence[int], source: DType) -> int:
         return 1 if _COMPARISONS[operation](*[arithmetic.decode(each, source) for each in bits]) else 0
     if operation == "round":
         return arithmetic.convert(arithmetic.convert(bits[0], dtype, step.detail), step.detail, dtype)
+    if operation == "loop":
+        state = [[each] for each in bits]
+        while (turned := run(step.detail, state, (), 1))[0][0]:
+            state = turned[1:]
+        return state[0][0]
     if operation == "floor":
         number = _as_float(bits[0], dtype)
         return _from_number(math.floor(number), dtype) if number and math.isfinite(number) else bits[0]

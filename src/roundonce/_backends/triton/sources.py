@@ -96,6 +96,12 @@ class _Writer:
         self._assign_within(f"for _ in range({last}):", [*state, k], lambda: [*body(k, *state), k - 1])
         return state
 
+    def while_any(self, step: Callable[..., Sequence[Value]], state: Sequence[Value]) -> Value:
+        goes_on, carried = state[0].like(0) < 1, [self.named(each.handle, FLOAT64) for each in state]
+        opening = f"while tl.max({goes_on.handle}.to(tl.int32)) > 0:"
+        self._assign_within(opening, [goes_on, *carried], lambda: step(*carried))
+        return carried[0]
+
     def if_any(self, mask: Value, usual: Value, otherwise: Callable[[], Value]) -> Value:
         result, opening = self.named(usual.handle, usual.dtype), f"if tl.max({mask.handle}.to(tl.int32)) > 0:"
         self._assign_within(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from roundonce._core.dtypes import DType
+from roundonce._core.dtypes import FLOAT64, DType
 from roundonce._core.formulas.values import (
     Value,
     cos,
@@ -81,8 +81,7 @@ _RULES: dict[str, Sequence[Body]] = {
     "max": [_of_max],
     "pow": [by_base, by_exponent],
     "fmod": [lambda change, a, b: change, lambda change, a, b: -change * floor((a - fmod(a, b)) / b + 0.5)],
-    "floor": [],
-    "exponent_of": [],
+    **dict.fromkeys(["floor", "exponent_of", "loop"], ()),
     **{name: [_of_function(name)] for name in SLOPES | DIVISORS},
 }
 
@@ -116,7 +115,7 @@ class _Differentiator:
         if operation == "stated":
             values, changes = values[1:], changes[1:]
         pairs = zip(detail if operation == "stated" else _RULES[operation], changes, strict=False)
-        terms = [rule(change, *values) for rule, change in pairs if change is not None]
+        terms = [rule(change, *values) for rule, change in pairs if rule and change is not None]
         return functools.reduce(Value.__add__, terms) if terms else None
 
 
@@ -129,7 +128,7 @@ def derivative(body: Body, place: int, change: Value, *operands: Value) -> Value
     return result.handle.value.like(0) if found is None else found
 
 
-def stated(body: Body, *rules: Body) -> Body:
+def stated(body: Body, *rules: Body | None) -> Body:
     """Give a function rules in place of the derived ones. An operand that has none counts as a constant.
 
     A rule takes the change of its operand and then all the operands, and returns the result's change.
@@ -152,3 +151,14 @@ def curve(body: Body, slope: Body | None = None) -> Body:
         )
 
     return stated(functools.wraps(body)(lambda *operands: tabulable(body(*operands))), rule)
+
+
+def in_float64(body: Body) -> Body:
+    """Take a function's steps in float64, and round its result to its first operand's type."""
+    return functools.wraps(body)(
+        lambda *values: body(*[each.to(FLOAT64) for each in values]).to(values[0].dtype)
+    )
+
+
+def wide_curve(body: Body, slope: Body | None = None) -> Body:
+    return curve(in_float64(body), slope and in_float64(slope))

@@ -46,7 +46,8 @@ def verify(step: Step, earlier: Sequence[Step]) -> None:
     """Refuse a step that the back ends could take differently."""
     name, operands = step.operation, [earlier[each] for each in step.operands]
     types = [each.dtype for each in operands]
-    if (*types, step.dtype) not in SIGNATURES.get(name, ()):
+    signatures = [(FLOAT64,) * (len(types) + 1)] if name == "loop" else SIGNATURES.get(name, ())
+    if (*types, step.dtype) not in signatures:
         raise TypeError(f"a formula has no {name!r} from {types} to {step.dtype}")
     if name == "round" and step.detail not in (BFLOAT16, FLOAT16):
         raise TypeError(f"a formula rounds to bfloat16 or float16, not to {step.detail}")

@@ -31,6 +31,12 @@ def with_sign(size: Value, x: Value) -> Value:
     return where(is_negative(x), -size, size)
 
 
+def nearest(x: Value) -> Value:
+    """Round to an integer, ties to even."""
+    shifter = 2.0 ** (x.dtype.precision - 1)
+    return where(abs(x) < shifter, with_sign((abs(x) + shifter) - shifter, x), x)
+
+
 def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
     """Return the rounded sum, and what rounding lost."""
     rounded = a + b

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from roundonce._core.dtypes import FLOAT32, DType
+from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
 from roundonce._core.formulas.opcodes import REDUCTIONS, Step, verify
 from roundonce._core.formulas.values import Value, where
 
@@ -109,3 +109,11 @@ class Formula:
 def formula(body: Callable[..., Any], *parameters: Parameter | None, **choices: Any) -> Formula:
     """Return the one formula for a function and some constant keywords of it."""
     return Formula(functools.partial(body, **choices), *parameters)
+
+
+def loop(step: Callable[..., tuple[Value, ...]], *state: Value) -> Value:
+    """Replace some float64 values for as long as `step` says, and return the first. It has no derivative.
+
+    `step` is given them, and returns a flag and then the next ones. It must stop, whatever it is given.
+    """
+    return state[0].machine.apply("loop", state, FLOAT64, formula(step, *[Parameter(FLOAT64)] * len(state)))

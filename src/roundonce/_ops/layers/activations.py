@@ -36,7 +36,7 @@ def _silu(x: Value) -> tuple[Value, Value]:
     return x * share, share + x * (share * (1 - share))
 
 
-_CURVES: dict[str, Callable[[Value], tuple[Value, Value]]] = {
+CURVES: dict[str, Callable[[Value], tuple[Value, Value]]] = {
     "none": _gelu,
     "tanh": _gelu_by_tanh,
     "silu": _silu,
@@ -44,11 +44,11 @@ _CURVES: dict[str, Callable[[Value], tuple[Value, Value]]] = {
 
 
 def _value(x: Value, curve: str) -> Value:
-    return tabulable(_CURVES[curve](x)[0])
+    return tabulable(CURVES[curve](x)[0])
 
 
 def _gradient(x: Value, grad: Value, curve: str) -> Value:
-    return grad * tabulable(_CURVES[curve](x)[1])
+    return grad * tabulable(CURVES[curve](x)[1])
 
 
 def _as_rows(curve: str) -> RowFormula:

@@ -19,9 +19,20 @@ from roundonce._ops.base.evaluating import Shared, evaluate, working_type
 from roundonce._ops.base.kinds import Axes, Extents, Numbers, Operands, Text, Type
 from roundonce._ops.base.operation import Framework, Gradients, Operation
 from roundonce._ops.base.planner import Planner
-from roundonce._ops.pointwise import activations, arithmetic, elementary, losses
+from roundonce._ops.pointwise import (
+    activations,
+    arithmetic,
+    bessel,
+    elementary,
+    gamma,
+    inverses,
+    losses,
+    normal,
+    polynomials,
+)
 
-FORMULAS = arithmetic.FORMULAS | elementary.FORMULAS | activations.FORMULAS | losses.FORMULAS
+_FAMILIES = activations, arithmetic, bessel, elementary, gamma, inverses, losses, normal, polynomials
+FORMULAS = {name: body for family in _FAMILIES for name, body in family.FORMULAS.items()}
 OPERAND_COUNTS = {name: len(inspect.signature(body).parameters) for name, body in FORMULAS.items()}
 
 

@@ -1,6 +1,7 @@
-"""The activations that have no public function."""
+"""The activations as formulas."""
 
 from roundonce._core.formulas import Body, Value, curve, exp, expm1, log1p, sigmoid, stated, tanh, where
+from roundonce._ops.layers.activations import CURVES
 
 softplus = curve(lambda x: where(x > 0, x, 0) + log1p(exp(-abs(x))), sigmoid)
 
@@ -13,7 +14,16 @@ def _elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
     return where(x > 0, x * scale, expm1(x * input_scale) * (alpha * scale))
 
 
+def _of_layer(name: str) -> dict[str, Body]:
+    """The layers' own operations take no float64."""
+    return {
+        f"layer {name}": lambda x: CURVES[name](x)[0],
+        f"layer {name} backward": lambda grad, x: grad * CURVES[name](x)[1],
+    }
+
+
 FORMULAS: dict[str, Body] = {
+    **{key: body for name in CURVES for key, body in _of_layer(name).items()},
     "leaky_relu": lambda x, slope: where(x > 0, x, x * slope),
     "elu": curve(_elu),
     "softplus": curve(
@@ -27,5 +37,7 @@ FORMULAS: dict[str, Body] = {
         lambda x: x * _ramp(x),
         lambda change, x: where(x <= -3, 0, where(x >= 3, change, change * ((x + 1.5) / 3))),
     ),
+    "hardshrink": lambda x, limit: where(abs(x) <= limit, 0, x),
+    "softshrink": lambda x, limit: where(abs(x) <= limit, 0, where(x > 0, x - limit, x + limit)),
     "glu": lambda x, gate: x * sigmoid(gate),
 }

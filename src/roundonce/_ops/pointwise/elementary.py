@@ -1,19 +1,28 @@
 """The functions that are fixed formulas in the correctly rounded ones."""
 
-import functools
 import math
 from collections.abc import Sequence
 
+from roundonce._core.dtypes import FLOAT64
 from roundonce._core.formulas import (
+    FUNCTIONS,
     Body,
     Value,
+    at_least,
+    at_most,
     cos,
     curve,
     exp,
     expm1,
+    exponent_of,
+    floor,
+    function,
+    in_float64,
     is_nan,
     log,
     log1p,
+    nearest,
+    polynomial,
     power,
     sigmoid,
     sin,
@@ -21,8 +30,12 @@ from roundonce._core.formulas import (
     stated,
     tabulable,
     where,
+    wide_curve,
+    with_sign,
 )
+from roundonce._ops.pointwise.normal import inverse_erf, inverse_slope
 
+_LOG_2 = 0.6931471805599453
 # Least-squares fits in w = -log(1 - x * x), split as in Giles, "Approximating the erfinv function" (2011).
 # The first of each pair is in w - 2.5, and the second, from w = 5 on, in sqrt(w) - 3.
 _ERFINV_OVER_X = (
@@ -47,21 +60,21 @@ _ERFINV_SLOPE_TIMES_GAP = (  # the gap is 1 - x * x
 )
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    return functools.reduce(lambda total, each: total * x + each, coefficients[1:], x.like(coefficients[0]))
-
-
 def _fitted(gap: Value, centre: Sequence[float], tail: Sequence[float]) -> Value:
     w = -log(where(gap.equals(0), 1, gap))
-    return where(w < 5, _polynomial(w - 2.5, centre), _polynomial(sqrt(w) - 3, tail))
+    return where(w < 5, polynomial(w - 2.5, centre[::-1]), polynomial(sqrt(w) - 3, tail[::-1]))
 
 
 def _erfinv(x: Value) -> Value:
+    if x.dtype is FLOAT64:
+        return with_sign(inverse_erf(abs(x), 1 - abs(x)), x)
     gap = (1 - x) * (1 + x)
     return x * where(gap.equals(0), math.inf, _fitted(gap, *_ERFINV_OVER_X))
 
 
 def _erfinv_slope(x: Value) -> Value:
+    if x.dtype is FLOAT64:
+        return inverse_slope(_erfinv(x), 1 - abs(x))
     gap = (1 - x) * (1 + x)
     return _fitted(gap, *_ERFINV_SLOPE_TIMES_GAP) / gap
 
@@ -70,15 +83,20 @@ erfinv: Body = curve(_erfinv, lambda x: _steepness(x))
 _steepness: Body = curve(_erfinv_slope, lambda x: 2 * erfinv(x) * (_steepness(x) * _steepness(x)))
 
 
+def _exact(name: str) -> Body:
+    return lambda x: function(name, x)
+
+
 def _log_to(base: float) -> Body:
     def value(x: Value) -> Value:
         """Programs take the floor of these, so a power of the base must give its exponent."""
         rough = log(x) / scale
-        nearest = (rough + 1.5 * 2**23) - 1.5 * 2**23
-        is_near = abs(rough - nearest) <= abs(nearest) * 2.0**-22  # a subnormal power of 10 may not be
-        return tabulable(where(is_near & power(x.like(base), nearest).equals(x), nearest, rough))
+        whole = nearest(rough) + 0.0
+        is_near = abs(rough - whole) <= abs(whole) * 2.0**-22  # a subnormal power of 10 may not be
+        is_power = abs(power(x.like(base), whole) - x) <= x * 2.0**-52  # float64's may be a unit off
+        return tabulable(where(is_near & is_power, whole, rough))
 
-    scale = {2: 0.6931471805599453, 10: 2.302585092994046}[int(base)]
+    scale = {2: _LOG_2, 10: 2.302585092994046}[int(base)]
     return stated(value, lambda change, x: change / scale / x)
 
 
@@ -134,7 +152,49 @@ def _share(x: Value, y: Value) -> Value:
     return where(is_nan(lost), share, share + share * (1 - share) * lost)
 
 
+def _logaddexp2(x: Value, y: Value) -> Value:
+    return where(x > y, x, y) + log1p(power(x.like(2), where(x.equals(y), 0, -abs(x - y)))) / _LOG_2
+
+
+def _share2(change: Value, x: Value, y: Value) -> Value:
+    return change / (1 + power(x.like(2), y - x))
+
+
+xlog1py: Body = stated(
+    lambda x, y: where(x.equals(0) & ~is_nan(y), 0, x * log1p(y)),
+    lambda change, x, y: where(x.equals(0) & (y <= -1), 0, xlog1py(change, y)),
+    in_float64(lambda change, x, y: change * x / (1 + y)),
+)
+
+
+def _ldexp(x: Value, n: Value) -> Value:
+    """The power of 2 alone may be out of range."""
+    n = where(abs(n) < math.inf, at_least(at_most(n, 2200), -2200), n)
+    part = where((abs(n) > 1000) & (abs(n) < math.inf), floor(n / 3), 0)
+    return x * power(x.like(2), n - 2 * part) * power(x.like(2), part) * power(x.like(2), part)
+
+
+ldexp: Body = stated(
+    in_float64(_ldexp),
+    lambda change, x, n: ldexp(change, n),
+    in_float64(lambda change, x, n: change * ldexp(x, n) * _LOG_2),
+)
+
 FORMULAS: dict[str, Body] = {
+    **{name: _exact(name) for name in FUNCTIONS if name != "pow"},
+    "pow": power,
+    "ldexp": ldexp,
+    "mantissa": lambda x: ldexp(x, -exponent_of(x)),
+    "exponent": exponent_of,
+    "round_to_parts": stated(lambda x, count: nearest(x * count) / count),
+    "round_to_multiples": stated(lambda x, unit: nearest(x / unit) * unit),
+    "entr": wide_curve(
+        lambda x: where(x < 0, -math.inf, where(x.equals(0), 0, -x * log(x))), lambda x: -1 - log(x)
+    ),
+    "xlog1py": xlog1py,
+    "logaddexp2": stated(
+        in_float64(_logaddexp2), in_float64(_share2), in_float64(lambda change, x, y: _share2(change, y, x))
+    ),
     "exp2": curve(lambda x: power(x.like(2), x)),
     "log2": _log_to(2),
     "log10": _log_to(10),

@@ -2,7 +2,7 @@
 
 import math
 
-from roundonce._core.formulas import Body, Value, log, log1p, sigmoid, stated, where
+from roundonce._core.formulas import Body, Value, at_least, log, log1p, sigmoid, stated, where
 from roundonce._ops.pointwise.activations import softplus
 from roundonce._ops.pointwise.elementary import logit
 
@@ -17,14 +17,10 @@ def _smooth_l1(x: Value, target: Value, beta: Value) -> Value:
     return where(abs(gap) >= beta, abs(gap) - 0.5 * beta, 0.5 * gap * (gap / beta))
 
 
-def _at_least(x: Value, limit: float) -> Value:
-    return where(x < limit, limit, x)
-
-
 # The floors are PyTorch's, and that of the slope is not that of the loss.
 _surprise = stated(
-    lambda p, target: (target - 1) * _at_least(log1p(-p), -100) - target * _at_least(log(p), -100),
-    lambda change, p, target: change * (p - target) / _at_least((1 - p) * p, 1e-12),
+    lambda p, target: (target - 1) * at_least(log1p(-p), -100) - target * at_least(log(p), -100),
+    lambda change, p, target: change * (p - target) / at_least((1 - p) * p, 1e-12),
     lambda change, p, target: -change * logit(p),
 )
 _surprise_of_logit = stated(

@@ -23,6 +23,9 @@ _LEADING_TO_OURS = """
     linalg_matrix_power log_sigmoid matrix_power nll_loss_nd prelu
     linalg_matrix_norm linalg_norm norm_except_dim pairwise_distance triplet_margin_loss
     rnn_relu_cell rnn_tanh_cell selu selu_ special_exp2 special_erfinv special_logit special_xlogy
+    arccos arccosh arcsin arcsinh arctan arctan2 arctanh special_digamma special_erfc special_gammainc
+    special_gammaincc special_gammaln special_i0 special_multigammaln special_polygamma special_psi
+    special_sinc
 """
 # vmap's own rules for these kernels round between their steps.
 _SPLIT_BY_VMAP = """

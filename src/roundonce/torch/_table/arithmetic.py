@@ -13,7 +13,6 @@ from roundonce._ops.base.operation import OPERATIONS
 from roundonce._ops.base.running import run
 from roundonce._ops.layers.activations import ActivationGrad, Gelu, Silu
 from roundonce._ops.layers.softmax import LogSoftmax, Softmax
-from roundonce._ops.pointwise import FORMULAS
 from roundonce._ops.powers import Pow, PowWithNumber
 from roundonce.torch._table.entries import kernels
 from roundonce.torch._table.operands import (
@@ -28,16 +27,9 @@ from roundonce.torch._table.operands import (
     placed,
     replayed,
 )
+from roundonce.torch._table.routing import composed
 
 _WIDE = (torch.float32, torch.float64)
-
-
-def _computed(formula: str, dtype: torch.dtype, *operands: Operand, out: Tensor | None) -> Any:
-    if dtype is not torch.float64 or formula == "lerp":
-        return fused(formula, dtype, *operands, out=out)
-    # Each of these steps is a kernel of its own, so PyTorch has nothing to fuse.
-    device = device_of(operands)
-    return FORMULAS[formula](*[placed(each, device, dtype) for each in operands])
 
 
 def _type_unless_plain(x: Any, y: Any) -> torch.dtype | None:
@@ -53,7 +45,7 @@ def _type_unless_plain(x: Any, y: Any) -> torch.dtype | None:
 
 def _add(x: Any, y: Any, alpha: float = 1, *, out: Tensor | None = None) -> Any:
     dtype = _type_unless_plain(x, y) if alpha in (1, -1) else torch.result_type(x, y)
-    return None if dtype is None or dtype in INTEGERS else _computed("add", dtype, x, y, alpha, out=out)
+    return None if dtype is None or dtype in INTEGERS else fused("add", dtype, x, y, alpha, out=out)
 
 
 def _sub(x: Any, y: Any, alpha: float = 1, *, out: Tensor | None = None) -> Any:
@@ -74,28 +66,17 @@ def _true_div(x: Any, y: Any, *, out: Tensor | None = None) -> Any:
     # A GPU multiplies by the reciprocal of a single number.
     if getattr(y, "ndim", 0) and dtype in FLOATS and getattr(x, "dtype", None) is y.dtype is dtype:
         return None
-    return _computed("div", dtype, x, y, out=out)
+    return fused("div", dtype, x, y, out=out)
 
 
-def _with_remainder(part: str, x: Any, y: Any) -> Any:
-    """Narrow floats have an exact remainder in float64, and no quotient that is too large for its kernel."""
-    if (dtype := torch.result_type(x, y)) in INTEGERS:
-        return None
-    narrow_name(dtype)
-    a, b = (placed(each, device_of((x, y)), torch.float32).double() for each in (x, y))
-    rest = a.fmod(b)
-    is_past = (rest != 0) & ((rest < 0) != (b < 0)) & (part in ("floor", "remainder"))
-    if part in ("fmod", "remainder"):
-        return torch.where(is_past, rest + b, rest).float().to(dtype)
-    quotient = ((a - rest) / b).round() - is_past.double()
-    is_plain = (b == 0) | (a.isinf() & (part == "trunc"))
-    return torch.where(is_plain, a / b, quotient.copysign(a / b)).float().to(dtype)
+def _with_remainder(formula: str, x: Any, y: Any) -> Any:
+    return None if (dtype := torch.result_type(x, y)) in INTEGERS else fused(formula, dtype, x, y)
 
 
 def _div(x: Any, y: Any, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Any:
     if rounding_mode is None:
         return _true_div(x, y, out=out)
-    return _with_remainder(as_choice(rounding_mode, "rounding_mode", ("floor", "trunc")), x, y)
+    return _with_remainder(as_choice(rounding_mode, "rounding_mode", ("floor", "trunc")) + "_divide", x, y)
 
 
 def _of_three(formula: str, x: Tensor, a: Tensor, b: Tensor, *, value: float = 1, out: Any = None) -> Any:
@@ -104,7 +85,7 @@ def _of_three(formula: str, x: Tensor, a: Tensor, b: Tensor, *, value: float = 1
         shaped = [each for each in (x, a, b) if each.ndim and each.dtype not in INTEGERS] or [x, a, b]
         for place, each in enumerate(shaped):
             dtype = torch.promote_types(dtype, each.dtype) if place else each.dtype
-    return None if dtype in INTEGERS else _computed(formula, dtype, x, a, b, value, out=out)
+    return None if dtype in INTEGERS else fused(formula, dtype, x, a, b, value, out=out)
 
 
 def _lerp(x: Tensor, end: Tensor, weight: Operand, *, out: Tensor | None = None) -> Any:
@@ -113,7 +94,12 @@ def _lerp(x: Tensor, end: Tensor, weight: Operand, *, out: Tensor | None = None)
 
 def _function(rules: Any) -> Lowering:
     apply = replayed(lambda x: rules(x, narrow_name(x.dtype)))
-    return lambda x, *, out=None: apply(as_floats(x), out=out)
+
+    def function(x: Tensor, *, out: Tensor | None = None) -> Any:
+        x = as_floats(x)
+        return fused(rules.name, x.dtype, x, out=out) if x.dtype is torch.float64 else apply(x, out=out)
+
+    return function
 
 
 _power = replayed(lambda x, exponent: PowWithNumber(x, float(exponent), False, narrow_name(x.dtype)))
@@ -124,8 +110,13 @@ def _pow(x: Any, exponent: Any, *, out: Tensor | None = None) -> Any:
         return _power(x, exponent, out=out)
     if (dtype := torch.result_type(x, exponent)) in INTEGERS:
         return None
+    if dtype is torch.float64:
+        number = None if isinstance(exponent, Tensor) else exponent
+        if number in (0, 1, 2):  # a fill, a copy or one product
+            return None
+        return fused("sqrt", dtype, x) if number == 0.5 else fused("pow", dtype, x, exponent)
     if not isinstance(exponent, Tensor):
-        if exponent in (0, 1) or (exponent == 2 and dtype is torch.float64):  # a fill, a copy or one product
+        if exponent in (0, 1):
             return None if dtype in FLOATS else narrow_name(dtype)
         return _power(x.to(dtype), exponent, out=out)
     if not isinstance(x, Tensor):
@@ -143,7 +134,16 @@ def _curve(approximate: str) -> str:
     return as_choice(approximate, "approximate", ("none", "tanh"))
 
 
+_narrow_activation = replayed(lambda x, curve: (Silu if curve == "silu" else Gelu)(x, curve))
+
+
+def _activation(curve: str, x: Tensor) -> Any:
+    return fused(f"layer {curve}", x.dtype, x) if x.dtype is torch.float64 else _narrow_activation(x, curve)
+
+
 def _activation_backward(curve: str, grad: Tensor, x: Tensor) -> Any:
+    if x.dtype is torch.float64:
+        return fused(f"layer {curve} backward", x.dtype, grad, x)
     grad, x = (grad, x) if grad.shape == x.shape else torch.broadcast_tensors(grad, x)  # type: ignore[no-untyped-call]
     return run(ActivationGrad(x, grad, curve))
 
@@ -152,12 +152,30 @@ def _from_result(formula: str, grad: Tensor, y: Tensor) -> Tensor:
     return fused(formula, torch.result_type(grad, y), grad, y)
 
 
+@composed
+def _wide_softmax(is_log: bool, x: Tensor, dim: int) -> Tensor:
+    """A formula reduces only float32, so float64 takes the same steps one by one."""
+    shifted = (x - x.amax(dim, keepdim=True) if x.numel() else x).contiguous()
+    total = (weights := shifted.exp()).sum(dim, keepdim=True)
+    return shifted - total.log() if is_log else weights / total
+
+
+@composed
+def _wide_softmax_backward(is_log: bool, grad: Tensor, y: Tensor, dim: int) -> Tensor:
+    total = (grad if is_log else grad * y).sum(dim, keepdim=True)
+    return (grad - y.exp() * total if is_log else y * (grad - total)).contiguous()
+
+
 def _softmax(rules: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if x.dtype is torch.float64:
+        return _wide_softmax(rules is LogSoftmax, x, dim)
     x = x.float() if half_to_float else x
     return run(rules(x, as_axis(dim, x.ndim))) if x.ndim else run(rules(x[None], as_axis(dim, 1))).view(())
 
 
 def _softmax_backward(formula: str, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    if y.dtype is torch.float64:
+        return _wide_softmax_backward(formula.startswith("log"), grad, y, dim)
     if not y.ndim:
         return fused(formula, dtype, grad[None], y[None]).view(())
     return (
@@ -173,19 +191,18 @@ TABLE = kernels(
         "mul": _mul,
         "div": _div,
         "reciprocal": lambda x: _true_div(1.0, x),
-        "floor_divide": partial(_with_remainder, "floor"),
-        **{name: partial(_with_remainder, name) for name in ("remainder", "fmod")},
+        **{name: partial(_with_remainder, name) for name in ("floor_divide", "remainder", "fmod")},
         **{name: partial(_of_three, name) for name in ("addcmul", "addcdiv")},
         "lerp": _lerp,
         **{name: _function(OPERATIONS[name]) for name in FUNCTIONS if name != "pow"},
         "pow": _pow,
         "abs": _real_only,
         "sgn": _real_only,
-        "gelu": replayed(lambda x, approximate="none": Gelu(x, _curve(approximate))),
+        "gelu": lambda x, approximate="none": _activation(_curve(approximate), x),
         "gelu_backward": lambda grad, x, approximate="none": _activation_backward(
             _curve(approximate), grad, x
         ),
-        "silu": replayed(lambda x: Silu(x, "silu")),
+        "silu": partial(_activation, "silu"),
         "silu_backward": partial(_activation_backward, "silu"),
         **{name: partial(_from_result, name) for name in ("tanh_backward", "sigmoid_backward")},
         "_softmax": partial(_softmax, Softmax),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundonce._modes.lowering import Lowering, UncoveredError
+from roundonce._modes.lowering import Lowering, UncoveredError, require
 from roundonce._ops.pointwise import pointwise
 from roundonce._ops.reductions import Mean, Sum
 from roundonce.torch._table.entries import whole
@@ -15,13 +15,13 @@ from roundonce.torch._table.operands import (
     Operand,
     as_arrays,
     as_floats,
-    narrow_name,
+    float_name,
 )
 from roundonce.torch._table.routing import composed
 from roundonce.torch._whole import applied
 
 
-def _ours(function: Lowering) -> Lowering:
+def ours(function: Lowering) -> Lowering:
     """A tensor that wraps others, such as a DTensor, unwraps them first, and so has no gradient of ours."""
 
     @wraps(function)
@@ -36,11 +36,11 @@ def _ours(function: Lowering) -> Lowering:
     return composed(checked)
 
 
-def _formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
-    return applied(pointwise(name, as_arrays(operands), narrow_name(dtype), numbers))
+def formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
+    return applied(pointwise(name, as_arrays(operands, dtype), float_name(dtype), numbers))
 
 
-def _of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering:
+def of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering:
     """`translate` takes the operator's options, and returns a formula and its numbers."""
 
     def function(x: Tensor, *options: float, out: Tensor | None = None) -> Tensor:
@@ -48,9 +48,9 @@ def _of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowerin
         x = (
             x.clone() if out is not None and torch.is_grad_enabled() else as_floats(x)
         )  # the gradient reads it
-        return _formula(name, x.dtype, [x], *numbers)
+        return formula(name, x.dtype, [x], *numbers)
 
-    return _ours(function)
+    return ours(function)
 
 
 def _celu(alpha: float = 1) -> tuple[str, float, float, float]:
@@ -59,24 +59,49 @@ def _celu(alpha: float = 1) -> tuple[str, float, float, float]:
     return "elu", alpha, 1, 1 / alpha
 
 
-def _of_two(name: str, x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
+def of_two(name: str, x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
     dtype = torch.result_type(x, y)
     dtype = dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
     x, y = (each.clone() if each is out and out is not None else each for each in (x, y))
-    return _formula(name, dtype, [x, y])
+    return formula(name, dtype, [x, y])
+
+
+def _softshrink(x: Tensor, limit: float = 0.5) -> Tensor:
+    name = float_name(x.dtype)
+    require(0 <= limit <= torch.finfo(x.dtype).max, f"lambd is negative, or too large for {name}")
+    return formula("softshrink", x.dtype, [x], limit)
+
+
+def _rrelu(
+    x: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    require(lower <= upper, "lower is above upper")
+    x = x if out is None else x.clone()
+    if not training:
+        return formula("leaky_relu", x.dtype, [x], (lower + upper) / 2)
+    slopes = torch.empty_like(x).uniform_(lower, upper, generator=generator)
+    return formula("leaky_relu", x.dtype, [x, slopes])
 
 
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
     if not x.ndim or x.size(dim) % 2:
         raise UncoveredError("the axis has no halves")
-    return _formula("glu", x.dtype, x.split([x.size(dim) // 2] * 2, dim))
+    return formula("glu", x.dtype, x.split([x.size(dim) // 2] * 2, dim))
 
 
 def _loss(
     name: str, dtype: torch.dtype, operands: Sequence[Operand], reduction: int, *numbers: float
 ) -> Tensor:
-    result = narrow_name(dtype)
-    losses = _formula(name, torch.float32 if reduction else dtype, operands, *numbers)
+    result = float_name(dtype)
+    losses = formula(
+        name, torch.promote_types(dtype, torch.float32) if reduction else dtype, operands, *numbers
+    )
     axes = tuple(range(losses.ndim))
     return applied((Mean if reduction == 1 else Sum)(losses, axes, False, result)) if reduction else losses
 
@@ -87,7 +112,7 @@ def _compared(name: str, *defaults: float) -> Lowering:
             raise UncoveredError("the quadratic part has no width")
         return _loss(name, torch.result_type(x, target), [x, target], reduction, *widths or defaults)
 
-    return _ours(function)
+    return ours(function)
 
 
 def _binary_cross_entropy(
@@ -105,34 +130,25 @@ def _with_logits(
     return _loss("binary_cross_entropy_with_logits", target.dtype, [x, target, *factors], reduction)
 
 
-_PLAIN = (
-    "log_sigmoid",
-    "mish",
-    "hardsigmoid",
-    "hardswish",
-    "erfinv",
-    "exp2",
-    "log2",
-    "log10",
-    "tan",
-    "sinh",
-    "cosh",
-)
+_PLAIN = "log_sigmoid mish hardsigmoid hardswish erfinv exp2 log2 log10 tan sinh cosh"
 
 TABLE = whole(
     {
-        **{name: _of_one(partial(tuple, [name])) for name in _PLAIN},
-        "leaky_relu": _of_one(lambda slope=0.01: ("leaky_relu", slope)),
-        "elu": _of_one(lambda alpha=1, scale=1, input_scale=1: ("elu", alpha, scale, input_scale)),
-        "celu": _of_one(_celu),
-        "softplus": _of_one(lambda beta=1, limit=20: ("softplus", beta, limit)),
-        "logit": _of_one(lambda eps=None: ("logit",) if eps is None or eps < 0 else ("clamped_logit", eps)),
-        "glu": _ours(_glu),
-        "_prelu_kernel": _ours(partial(_of_two, "leaky_relu")),
-        **{name: _ours(partial(_of_two, name)) for name in ("xlogy", "logaddexp")},
+        **{name: of_one(partial(tuple, [name])) for name in _PLAIN.split()},
+        "leaky_relu": of_one(lambda slope=0.01: ("leaky_relu", slope)),
+        "elu": of_one(lambda alpha=1, scale=1, input_scale=1: ("elu", alpha, scale, input_scale)),
+        "celu": of_one(_celu),
+        "softplus": of_one(lambda beta=1, limit=20: ("softplus", beta, limit)),
+        "logit": of_one(lambda eps=None: ("logit",) if eps is None or eps < 0 else ("clamped_logit", eps)),
+        "hardshrink": of_one(lambda limit=0.5: ("hardshrink", limit)),
+        "softshrink": ours(_softshrink),
+        "rrelu": ours(_rrelu),
+        "glu": ours(_glu),
+        "_prelu_kernel": ours(partial(of_two, "leaky_relu")),
+        **{name: ours(partial(of_two, name)) for name in ("xlogy", "logaddexp")},
         **{name: _compared(name) for name in ("mse_loss", "soft_margin_loss")},
         **{name: _compared(name, 1) for name in ("huber_loss", "smooth_l1_loss")},
-        "binary_cross_entropy": _ours(_binary_cross_entropy),
-        "binary_cross_entropy_with_logits": _ours(_with_logits),
+        "binary_cross_entropy": ours(_binary_cross_entropy),
+        "binary_cross_entropy_with_logits": ours(_with_logits),
     }
 )

@@ -1,4 +1,4 @@
-"""The fused optimisers. In float32 they give the bits of their plain forms."""
+"""The fused optimisers. In float32 and float64 they give the bits of their plain forms."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from roundonce._modes.lowering import Lowering, require
 from roundonce._ops.base.running import run
-from roundonce._ops.optimisers import OptimiserStep, sgd
+from roundonce._ops.optimisers import OptimiserStep
 from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
 from roundonce.torch._table.entries import kernels
-from roundonce.torch._table.operands import NARROW, number
+from roundonce.torch._table.operands import FLOATS, number
 
 
 class _Update(NamedTuple):
@@ -62,9 +62,10 @@ def _sgd(
 def _stepped(update: _Update, grad: Tensor, scale: float) -> Sequence[Any]:
     state, method, numbers, options = update
     chosen = tuple([name for name, is_on in options.items() if is_on])
-    if grad.dtype is torch.float64:  # each of these steps is a kernel of its own
-        return sgd(chosen, state, grad / scale, *numbers)  # type: ignore[arg-type]
-    arrays = tuple([number(each, grad.device, place) for place, each in enumerate((scale, *numbers))])
+    working = torch.promote_types(grad.dtype, torch.float32)
+    arrays = tuple(
+        [number(each, grad.device, place, working) for place, each in enumerate((scale, *numbers))]
+    )
     return run(OptimiserStep(*state, grad, arrays, method, chosen))  # type: ignore[no-any-return]
 
 
@@ -92,9 +93,8 @@ def _stepping(updates: Callable[..., Iterator[_Update]]) -> Lowering:
                 grad.div_(grad_scale)
 
     def lowering(proceed: Callable[..., None], /, *args: Any, **keywords: Any) -> None:
-        types = {*NARROW, torch.float64} if updates is _sgd else NARROW
-        is_covered = all(each.dtype in types and not each.is_meta for each in args[0])
-        require(is_covered, "it is covered in bfloat16, float16 and float32")
+        is_covered = all(each.dtype in FLOATS and not each.is_meta for each in args[0])
+        require(is_covered, "it is covered in real floats of 16 bits or more")
         seen_by(REPRODUCIBLE, step, *args, **keywords)
 
     return lowering

@@ -92,6 +92,20 @@ class _Writer:
     def _marks(self, mask: Value) -> Vec:
         return Vec(builder().bitcast(mask.handle.value, ir.IntType(self._lanes))).to("zext", I64)
 
+    def while_any(self, step: Callable[..., Sequence[Value]], state: Sequence[Value]) -> Value:
+        code = builder()
+        before, turn, after = code.block, code.append_basic_block(), code.append_basic_block()
+        code.branch(turn)
+        code.position_at_end(turn)
+        carried = [code.phi(each.handle.value.type) for each in state]
+        goes_on, *changed = step(*[Value(self, Vec(each), FLOAT64) for each in carried])
+        for phi, first, following in zip(carried, state, changed, strict=True):
+            phi.add_incoming(first.handle.value, before)
+            phi.add_incoming(following.handle.value, code.block)
+        code.cbranch(self._marks(goes_on).differs(0).value, turn, after)
+        code.position_at_end(after)
+        return changed[0]
+
     def if_any(self, mask: Value, usual: Value, otherwise: Callable[[], Value]) -> Value:
         code = builder()
         before = code.block
