@@ -2,9 +2,12 @@
 
 import functools
 import math
+from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
+from printed import printed_in
 from support import assert_same_bits
 from torch import func
 from torch.nn import functional as F
@@ -215,6 +218,23 @@ def test_a_large_offset_or_scale_costs_no_accuracy(offset, scale):
         return (result := CALLS["batch_norm"][0](*leaves)), *gradients(result + ramp(result, 7), leaves)[:2]
 
     assert_near(both(leaves_of(arrays)), in_float64(both, arrays), 2e-6)
+
+
+def test_batch_norm_is_the_printed_formula():
+    def mean_product(totals, weights, count):
+        pairs = zip(totals.flat, weights.flat, strict=True)
+        return np.float32([[float(Fraction(float(a)) * Fraction(float(b)) / count)] for a, b in pairs])
+
+    printed = printed_in("layers.md")
+    printed["mean_product"] = mean_product
+    x, weight, bias, grad = normal((70, 6), (6,), (6,), (70, 6))
+    leaves = leaves_of([x + 100, weight, bias])
+    result = F.batch_norm(leaves[0], None, None, *leaves[1:], True)
+    found = result, *torch.autograd.grad(result, leaves, grad)
+    arrays = [np.atleast_2d(each.detach().numpy()).T for each in (grad, *leaves)]
+    expected = printed["channel_norm"](*arrays[1:], 1e-5), *printed["batch_norm_grad"](*arrays, 1e-5)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_same_bits(ours.detach().numpy(), theirs.T.reshape(ours.shape))
 
 
 def test_the_kernels_behind_the_norms():

@@ -17,7 +17,7 @@ OPERATORS = """
     sort topk kthvalue median max min amax aminmax maximum clamp
     scatter scatter_add index_add index_copy index_put put index_select gather __getitem__ unfold repeat
     cummax cummin histc histogram histogramdd fft.irfft fft.irfftn fft.hfft
-    arange linspace
+    arange linspace renorm native_batch_norm _batch_norm_with_update
 """
 LAYERS = """
     linear layer_norm rms_norm group_norm batch_norm instance_norm embedding embedding_bag normalize
