@@ -392,6 +392,7 @@ NORMS = {
         [True] * 3,
     ),
     "layer_norm:twice": lambda d: twice(lambda x: F.layer_norm(x, [67], d.constant(67)), d()),
+    "embedding:max_norm": lambda d: F.embedding(d.ids(9, 40), d(9, 19), max_norm=4),
     "renorm": lambda d: d().renorm(2, 0, 8),
     "weight_norm": lambda d: torch._weight_norm(d(), d(6, 1)),
 }

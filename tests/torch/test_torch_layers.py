@@ -196,6 +196,17 @@ def test_running_statistics_with_mixed_types(kind):
         assert_near([layer.running_mean, layer.running_var], [oracle.running_mean, oracle.running_var], 1e-6)
 
 
+def test_running_statistics_move_under_transforms_too():
+    def loss(x, *running):
+        return F.batch_norm(x, *running, training=True).square().sum()
+
+    (x,), plain, mapped = normal((2, 4, 3)), torch.ones(2, 2, 3), torch.ones(2, 2, 3)
+    for example, *running in zip(x, *plain, strict=True):
+        loss(example, *running)
+    torch.vmap(func.grad(loss))(x, *mapped)
+    assert_same_bits(mapped, plain)
+
+
 @pytest.mark.parametrize("name", ["batch_norm", "batch_norm, evaluating", "instance_norm"])
 def test_a_norms_bits_do_not_depend_on_the_layout(name):
     x, *others = normal(*IMAGES, dtype=torch.bfloat16)

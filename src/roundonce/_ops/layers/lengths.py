@@ -38,8 +38,8 @@ def _euclidean(x: Value, order: Value) -> tuple[Value, Value]:
 def _of_extreme(is_largest: bool) -> _Norm:
     def norm(x: Value, order: Value) -> tuple[Value, Value]:
         extreme = _extreme(x, is_largest)
-        hits = where(abs(x).equals(extreme) | is_nan(x), x.like(1), 0)
-        return extreme, _signed(x, hits / row_sum(hits))
+        is_hit = abs(x).equals(extreme)
+        return extreme, where(is_hit, _signed(x, 1 / row_sum(where(is_hit, x.like(1), 0))), 0)
 
     return norm
 

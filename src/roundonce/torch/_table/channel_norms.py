@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from roundonce._arrays.torch_private import are_transforms_active
 from roundonce._modes.lowering import require
 from roundonce._ops.base.running import run
 from roundonce._ops.layers.channels import ChannelNorm, ChannelNormGrad, ChannelStatistics
@@ -56,7 +57,8 @@ def _update(running: MaybeTensor, found: Tensor, momentum: float) -> None:
     if running is not None:
         found = found if found.ndim == 1 else recorded(Mean(found, (0,), False, "float32"))
         operands = running.detach(), found, number(momentum, found.device, 2)
-        running.data.copy_(recorded(pointwise("lerp", operands, NARROW[running.dtype])))
+        untracked = running.detach() if are_transforms_active() else running.data
+        untracked.copy_(recorded(pointwise("lerp", operands, NARROW[running.dtype])))
 
 
 def _tracking(
@@ -208,7 +210,6 @@ _FORWARD = {
     "_batch_norm_with_update": _in_mode(True),
     "_batch_norm_with_update_functional": _functional(_in_mode(True)),
     "_batch_norm_no_update": _in_mode(False),
-    "native_group_norm": _native_group_norm,
 }
 TABLE = [
     *whole(
@@ -216,13 +217,14 @@ TABLE = [
             "_weight_norm": _weight_norm,
             "group_norm": _group_norm,
             "instance_norm": _instance_norm,
-            "batch_norm": lambda *args: _tracking(0, *args)[0],
+            "batch_norm": lambda x, *others: _tracking(0, x, *others)[0] if x.ndim > 1 else None,
         }
     ),
     *[row for names, each in _FORWARD.items() for row in overloads(names, Entry(each, each))],
     *kernels(
         {
             "native_batch_norm_backward.default batch_norm_backward.default": _batch_norm_backward,
+            "native_group_norm.default": _native_group_norm,  # PyTorch differentiates its statistics too
             "native_group_norm_backward.default": _group_norm_backward,
         }
     ),

@@ -24,6 +24,7 @@ from roundonce.torch._table.entries import Entry, Summing, entries, kernels, ove
 from roundonce.torch._table.operands import (
     FLOATS,
     HALVES,
+    INDICES,
     INTEGERS,
     Type,
     as_floats,
@@ -111,6 +112,18 @@ def _renorm(x: Tensor, order: float, dim: int, limit: float, *, out: Tensor | No
     return recorded(renorm(x if out is None else x.clone(), float(order), axes, float(limit)))
 
 
+def _embedding_renorm(
+    table: Tensor, ids: Tensor, limit: float, order: float, *, out: Tensor | None = None
+) -> Any:
+    narrow_name(table.dtype)
+    require(table.ndim == 2 and ids.dtype in INDICES, "it needs a matrix and indices of its rows")
+    rows = ids.flatten().long()
+    require(((rows >= -len(table)) & (rows < len(table))).all(), "an index is out of range")
+    rows = (rows % len(table)).unique()
+    shrunk = run(renorm(table[rows], float(order), [1], float(limit)))
+    return (table.clone() if out is None else out).index_copy_(0, rows, shrunk)
+
+
 def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
     x, axes = as_floats(x), axes_of(x, dim)
     narrow_name(x.dtype)
@@ -183,6 +196,7 @@ TABLE = [
             "var_mean": partial(_with_mean, "var"),
             "std_mean": partial(_with_mean, "std"),
             "linalg_vector_norm norm": _norm,
+            "embedding_renorm": _embedding_renorm,
             "logsumexp": _logsumexp,
         }
     ),
