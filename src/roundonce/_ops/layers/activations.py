@@ -1,10 +1,9 @@
 """gelu and silu, and their gradients."""
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from roundonce._core.arguments import as_choice
-from roundonce._core.formulas import Value, erf, exp, sigmoid, tabulable
+from roundonce._core.formulas import Value, tabulable
 from roundonce._core.shape_dtype import Array
 from roundonce._core.views import View
 from roundonce._ops.base.evaluating import evaluate
@@ -14,33 +13,7 @@ from roundonce._ops.base.planner import Planner
 from roundonce._ops.functions import Elementwise
 from roundonce._ops.layers.derivatives import Layer, LayerGrad
 from roundonce._ops.layers.rowwise import ROW_FORMULAS, RowFormula, Rowwise, rowwise
-
-_ROOT_HALF, _DENSITY = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
-_LINEAR = math.sqrt(8 / math.pi)
-_CUBIC = 0.044715 * _LINEAR
-
-
-def _gelu(x: Value) -> tuple[Value, Value]:
-    """These return the value and the slope."""
-    share = 0.5 * (1 + erf(x * _ROOT_HALF))
-    return x * share, share + x * (exp(-0.5 * (x * x)) * _DENSITY)
-
-
-def _gelu_by_tanh(x: Value) -> tuple[Value, Value]:
-    share = sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
-    return x * share, share + (x * (share * (1 - share))) * (_LINEAR + (3 * _CUBIC) * (x * x))
-
-
-def _silu(x: Value) -> tuple[Value, Value]:
-    share = sigmoid(x)
-    return x * share, share + x * (share * (1 - share))
-
-
-CURVES: dict[str, Callable[[Value], tuple[Value, Value]]] = {
-    "none": _gelu,
-    "tanh": _gelu_by_tanh,
-    "silu": _silu,
-}
+from roundonce._ops.pointwise.activations import CURVES
 
 
 def _value(x: Value, curve: str) -> Value:
@@ -53,11 +26,11 @@ def _gradient(x: Value, grad: Value, curve: str) -> Value:
 
 def _as_rows(curve: str) -> RowFormula:
     operator = "silu" if curve == "silu" else "gelu"
-    parts = _CURVES[curve]
+    parts = CURVES[curve]
     return RowFormula(lambda x: parts(x)[0], lambda grad, x: {"x": grad * parts(x)[1]}, operator)
 
 
-ROW_FORMULAS.update({f"activation {curve}": _as_rows(curve) for curve in _CURVES})
+ROW_FORMULAS.update({f"activation {curve}": _as_rows(curve) for curve in CURVES})
 
 
 class _Activation(Elementwise, Layer):

@@ -1,7 +1,37 @@
 """The activations as formulas."""
 
-from roundonce._core.formulas import Body, Value, curve, exp, expm1, log1p, sigmoid, stated, tanh, where
-from roundonce._ops.layers.activations import CURVES
+import math
+from collections.abc import Callable
+
+from roundonce._core.formulas import Body, Value, curve, erf, exp, expm1, log1p, sigmoid, stated, tanh, where
+
+_ROOT_HALF, _DENSITY = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gelu(x: Value) -> tuple[Value, Value]:
+    """These return the value and the slope."""
+    share = 0.5 * (1 + erf(x * _ROOT_HALF))
+    return x * share, share + x * (exp(-0.5 * (x * x)) * _DENSITY)
+
+
+def _gelu_by_tanh(x: Value) -> tuple[Value, Value]:
+    share = sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
+    return x * share, share + (x * (share * (1 - share))) * (_LINEAR + (3 * _CUBIC) * (x * x))
+
+
+def _silu(x: Value) -> tuple[Value, Value]:
+    share = sigmoid(x)
+    return x * share, share + x * (share * (1 - share))
+
+
+CURVES: dict[str, Callable[[Value], tuple[Value, Value]]] = {
+    "none": _gelu,
+    "tanh": _gelu_by_tanh,
+    "silu": _silu,
+}
+
 
 softplus = curve(lambda x: where(x > 0, x, 0) + log1p(exp(-abs(x))), sigmoid)
 
