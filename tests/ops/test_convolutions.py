@@ -92,7 +92,7 @@ def test_a_repeated_call_is_not_planned_again(monkeypatch):
         return ro.conv(x, weight, padding=1), ro.conv_transpose(x, weight, stride=2), run(pool)
 
     *_, expected = (calls() for _ in range(3))
-    monkeypatch.delattr(convolving.Call, "empty")
+    monkeypatch.delattr(convolving.Planner, "empty")
     assert_same_bits(calls(), expected)
 
 
@@ -141,6 +141,34 @@ def test_a_depthwise_convolution_with_its_channels_last(monkeypatch, area):
     assert all(map(torch.equal, *found))
 
 
+@pytest.mark.parametrize("area", [1, 2**21])
+@pytest.mark.parametrize(
+    ("function", "x_shape", "weight_shape", "options"),
+    [
+        (ro.conv, (3, 35, 6, 7), (35, 1, 3, 3), {"stride": 2, "padding": (1, 4), "groups": 35}),
+        (ro.conv, (2, 17, 70), (17, 1, 4), {"dilation": 3, "stride": 2, "groups": 17}),
+        (ro.conv, (1, 16, 3), (16, 1, 2), {"dilation": 400, "padding": 200, "groups": 16}),
+        (ro.conv_transpose, (2, 16, 3, 2, 4), (16, 1, 4, 1, 2), {"stride": 2, "groups": 16}),
+        (ro.conv, (2, 5, 24, 23), (7, 5, 1, 1), {}),
+        (ro.conv, (2, 3, 4, 8), (6, 3, 1, 1), {"stride": (1, 2)}),
+    ],
+)
+def test_windows_that_are_read_where_they_lie(monkeypatch, area, function, x_shape, weight_shape, options):
+    monkeypatch.setattr(convolving, "AREA", area * 100)
+    rng = np.random.default_rng(0)
+    x, weight = integers(rng, *x_shape), integers(rng, *weight_shape)
+    bias = integers(rng, function(x, weight, **options).shape[1])
+
+    def both_ways(call, x):
+        leaves = [each.detach().requires_grad_() for each in (x, weight)]
+        result = call(*leaves, bias, **options)
+        return result.detach(), *torch.autograd.grad(result, leaves, result.detach())
+
+    expected = both_ways(lambda *args, **how: stock(function, *args, **how), x)
+    for each in (x, x.movedim(1, -1).contiguous().movedim(-1, 1)):
+        assert all(map(torch.equal, both_ways(function, each), expected))
+
+
 def convolutions_three_ways(x_shape, weight_shape, padding, dilation):
     x, weight, rank = np.ones(x_shape, np.float32), np.ones(weight_shape, np.float32), len(x_shape) - 2
     y = ro.conv(x, weight, padding=padding, dilation=dilation)
@@ -166,14 +194,14 @@ def pool_both_ways():
     ids=["dilated", "mostly padding", "a large window", "pooling"],
 )
 def test_memory_does_not_grow_with_the_window(work, monkeypatch):
-    sizes, empty = [], convolving.Call.empty
+    sizes, empty = [], convolving.Planner.empty
 
     def counted(*args):
         sizes.append((view := empty(*args)).size)
         return view
 
     monkeypatch.setattr(convolving, "AREA", 2**18)
-    monkeypatch.setattr(convolving.Call, "empty", counted)
+    monkeypatch.setattr(convolving.Planner, "empty", counted)
     work()
     assert 0 < sum(sizes) < 4 * 2**18
 

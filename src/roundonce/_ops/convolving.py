@@ -20,6 +20,9 @@ from roundonce._ops.windows import Progression, ceiling, cut, padded, spanning, 
 
 AREA = 2**21  # elements in a tile, unless the other factor has more
 _LAUNCH = 2**20  # multiplications that take about as long as starting a product
+_LONG_LINE = 512  # elements, which are worth a product of their own
+_GROUPS = 16  # that fill vectors
+_SMALL_PATCH = 256  # positions
 _LONG = 8  # elements, along which a copy is quick
 
 
@@ -123,6 +126,27 @@ def _buffer(planner: Planner, size: int, dtype: DType) -> Callable[[Shape, Seque
     return laid_out
 
 
+def _reach(product: _Product) -> list[int]:
+    """Return how many positions the windows span along each axis."""
+    axes = zip(product.out.shape[2:], product.weight.shape[2:], product.sliding, strict=False)
+    return [(places - 1) * along.stride + (taps - 1) * along.dilation + 1 for places, taps, along in axes]
+
+
+def _is_matrix(view: View, is_interleaved: bool, *sets: Sequence[int]) -> bool:
+    """Tell whether each set of axes merges into one, or into long ones, and whether vectors can be read."""
+    lines = [axes_of(view.permute(each)) for each in sets]
+    steps = [view.strides[0]] if is_interleaved else [line[-1][1] for line in lines if line]
+    are_long = all(len(line) <= 1 or line[-1][0] >= _LONG_LINE for line in lines)
+    return are_long and (view.dtype.size in steps or not steps)
+
+
+def _contract(planner: Planner, out: View, windows: View, weight: View, bias: View | None) -> None:
+    kept = (windows.ndim + 1) // 2
+    terms = range(out.ndim, out.ndim + kept - 1)
+    labels = (*range(kept), *terms), (0, *terms, *range(kept, out.ndim)), tuple(range(out.ndim))
+    Contraction(windows, weight, bias, out.dtype.name, *labels, out.shape, "matmul").plan(planner, out)
+
+
 class _Multiplier:
     """Makes matrices of a product's arrays, as back ends are quickest at those."""
 
@@ -139,9 +163,7 @@ class _Multiplier:
         self._weights = _buffer(planner, weights, first.weight.dtype)
 
     def _as_matrices(self, weight: View, is_interleaved: bool, *sets: list[int]) -> View:
-        lines = [axes_of(weight.permute(each)) for each in sets]
-        steps = [weight.strides[0]] if is_interleaved else [step for line in lines for _, step in line]
-        if max(map(len, lines)) <= 1 and (weight.dtype.size in steps or not steps):
+        if _is_matrix(weight, is_interleaved, *sets):
             return weight
         copy = self._weights(weight.shape, _following(weight, is_interleaved, *sets))
         self._planner.backend.convert(Convert(copy, weight))
@@ -166,32 +188,104 @@ class _Multiplier:
         whole = _windows(x, sliding, [*map(range, out.shape[2:kept])], [*map(range, terms[1:])])
         # Groups stay innermost only where each has one column, and there are enough to fill vectors.
         width = math.prod(out.shape[kept:])
-        is_interleaved = width == 1 and out.shape[0] >= 2 * _LONG and _fastest(whole, 0) == 0
+        is_interleaved = width == 1 and out.shape[0] >= _GROUPS and _fastest(whole, 0) == 0
         fastest = _fastest(whole, 0 if is_interleaved else 1)
         rows = sorted(range(1, kept), key=lambda axis: axis == fastest)
         summed = sorted(
             range(1, kept), key=lambda axis: (axis + kept - 1 == fastest, -abs(weight.strides[axis]))
         )
-        order = _following(whole, is_interleaved, rows, [axis + kept - 1 for axis in summed])
+        by_term = [axis + kept - 1 for axis in summed]
+        order = _following(whole, is_interleaved, rows, by_term)
         result_order = _following(out, is_interleaved, rows, columns)
         weight = self._as_matrices(weight, is_interleaved, columns, summed)
 
-        by_term = range(out.ndim, out.ndim + len(terms))
-        labels = (*range(kept), *by_term), (0, *by_term, *columns), tuple(range(out.ndim))
-        most = self._area // max(math.prod(terms), width)
+        spans = zip(_reach(_Product(out, x, weight, bias, sliding)), x.shape[3:], sliding, strict=True)
+        is_inside = all(0 <= -along.padding <= length - span for span, length, along in spans)
+        reads_in_place = is_inside and _is_matrix(whole, is_interleaved, rows, by_term)
+        writes_in_place = _is_matrix(out, is_interleaved, rows, columns)
+        most = out.size if reads_in_place and writes_in_place else self._area // max(math.prod(terms), width)
         for tile in tiles(out.shape[:kept], [axis for axis in order if axis < kept], most):
-            target = cut(out, tile)
-            windows = self._windows((*target.shape[:kept], *terms), order)
-            offsets = [places.start * along.stride for places, along in zip(tile[2:], sliding, strict=True)]
-            self._gather(windows, cut(x, tile[:2]), _moved(sliding, offsets))
-            sums = self._results(target.shape, result_order)
-            factors = windows, cut(weight, tile[:1]), bias and cut(bias, tile)
-            Contraction(*factors, sums.dtype.name, *labels, sums.shape, "matmul").plan(self._planner, sums)
-            self._planner.backend.convert(Convert(target, sums))
+            target, windows = cut(out, tile), cut(whole, tile)
+            if not reads_in_place:
+                windows = self._windows(windows.shape, order)
+                offsets = [own.start * along.stride for own, along in zip(tile[2:], sliding, strict=True)]
+                self._gather(windows, cut(x, tile[:2]), _moved(sliding, offsets))
+            sums = target if writes_in_place else self._results(target.shape, result_order)
+            _contract(self._planner, sums, windows, cut(weight, tile[:1]), bias and cut(bias, tile))
+            if not writes_in_place:
+                self._planner.backend.convert(Convert(target, sums))
 
 
-def _run(planner: Planner, products: Sequence[_Product]) -> None:
-    multiplier = _Multiplier(planner, products)
+class _Slider:
+    """For many groups of one channel. It pads a tile, with the groups innermost, and copies no window."""
+
+    def __init__(self, planner: Planner, products: Sequence[_Product]) -> None:
+        self._planner, first = planner, products[0]
+        patch = max(each.x.shape[2] * math.prod(_reach(each)) for each in products)  # of a group and a row
+        groups, rows = first.out.shape[:2]
+        self._groups = min(groups, max(AREA // (patch * _GROUPS), 1) * _GROUPS)
+        self._rows = min(rows, max(AREA // (patch * self._groups), 1))
+        results = max(math.prod(each.out.shape[2:]) for each in products)
+        weights = max(math.prod(each.weight.shape[1:]) for each in products)
+        self._patches = _buffer(planner, self._groups * self._rows * patch, first.x.dtype)
+        self._results = _buffer(planner, self._groups * self._rows * results, first.out.dtype)
+        self._weights = _buffer(planner, self._groups * weights, first.weight.dtype)
+
+    @staticmethod
+    def suits(product: _Product) -> bool:
+        """Padding and dilation must not make a tile much larger than its data."""
+        return math.prod(_reach(product)) <= 4 * math.prod(product.x.shape[3:]) + _SMALL_PATCH
+
+    def _patch(self, x: View, reach: Sequence[int], sliding: Sequence[Sliding]) -> View:
+        inside = [
+            range(max(-along.padding, 0), min(span - along.padding, length))
+            for span, length, along in zip(reach, x.shape[3:], sliding, strict=True)
+        ]
+        source = cut(x, inside, 3)
+        is_whole = source.shape[3:] == tuple(reach)
+        if is_whole and x.strides[0] == x.dtype.size:
+            return source
+        patch = self._patches((*x.shape[:3], *reach), [*range(1, x.ndim), 0])
+        if not is_whole:
+            _fill(self._planner, patch)
+        within = [
+            (own.start + along.padding, [(len(own), 1)]) for own, along in zip(inside, sliding, strict=True)
+        ]
+        self._planner.backend.convert(Convert(spanning(patch, 3, within), source))
+        return patch
+
+    def multiply(
+        self, out: View, x: View, weight: View, bias: View | None, sliding: Sequence[Sliding]
+    ) -> None:
+        kept, reach = 2 + len(sliding), _reach(_Product(out, x, weight, bias, sliding))
+        unpadded = [along._replace(padding=0) for along in sliding]
+        ranges = [*map(range, out.shape[2:kept])], [*map(range, weight.shape[2:kept])]
+        for groups in _pieces(out.shape[0], self._groups):
+            factor = cut(weight, [groups])
+            if factor.strides[0] != factor.dtype.size:
+                factor = self._weights(factor.shape, [*range(1, factor.ndim), 0])
+                self._planner.backend.convert(Convert(factor, cut(weight, [groups])))
+            for tile in itertools.product([groups], _pieces(out.shape[1], self._rows)):
+                sums = target = cut(out, tile)
+                if target.strides[0] != target.dtype.size:
+                    sums = self._results(target.shape, [*range(1, out.ndim), 0])
+                windows = _windows(self._patch(cut(x, tile), reach, sliding), unpadded, *ranges)
+                _contract(self._planner, sums, windows, factor, bias and cut(bias, tile))
+                if sums is not target:
+                    self._planner.backend.convert(Convert(target, sums))
+
+
+def _pieces(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _is_depthwise(weight: View, groups: int) -> bool:
+    return weight.shape[:2] == (groups, 1) and groups >= _GROUPS
+
+
+def _run(planner: Planner, products: Sequence[_Product], is_depthwise: bool) -> None:
+    slides = is_depthwise and all(map(_Slider.suits, products))
+    multiplier = _Slider(planner, products) if slides else _Multiplier(planner, products)
     for each in products:
         multiplier.multiply(*each)
 
@@ -213,10 +307,12 @@ def find_features(
     bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
     if not weight.size:
         return _fill(planner, out, bias)
-    image, sliding = _with_padding(planner, image, sliding)
+    if not (is_depthwise := _is_depthwise(weight, groups)):
+        image, sliding = _with_padding(planner, image, sliding)
     weight = _grouped(weight, 0, groups).permute([0, *range(2, out.ndim), 1])
     bias = bias and _channels_last(bias)
-    return _run(planner, [_Product(_channels_last(out), _grouped(image, 1, groups), weight, bias, sliding)])
+    product = _Product(_channels_last(out), _grouped(image, 1, groups), weight, bias, sliding)
+    return _run(planner, [product], is_depthwise)
 
 
 def find_weight(
@@ -225,11 +321,13 @@ def find_weight(
     """It is a convolution too, in which examples and channels change places, as do places and taps."""
     if not features.size:
         return _fill(planner, out)
-    image, sliding = _with_padding(planner, image, sliding)
+    if not (is_depthwise := _is_depthwise(out, groups)):
+        image, sliding = _with_padding(planner, image, sliding)
     out = _grouped(out, 0, groups).permute([0, *range(2, out.ndim + 1), 1])
     image = _grouped(image, 1, groups).move_to_front([0, 2])
     swapped = [Sliding(dilation, padding, stride) for stride, padding, dilation in sliding]
-    return _run(planner, [_Product(out, image, _channels_last(_grouped(features, 1, groups)), None, swapped)])
+    product = _Product(out, image, _channels_last(_grouped(features, 1, groups)), None, swapped)
+    return _run(planner, [product], is_depthwise)
 
 
 class _Stretch(NamedTuple):
@@ -316,7 +414,9 @@ def find_image(
     bias, out = _bias_like(bias, out, groups), _grouped(out, 1, groups)
     if not all(stretches):
         return _fill(planner, out, bias)
-    features, margins = padded(planner, features, [max(each.margin for each in axis) for axis in stretches])
+    is_depthwise = _is_depthwise(weight, groups)
+    wanted = [0 if is_depthwise else max(each.margin for each in axis) for axis in stretches]
+    features, margins = padded(planner, features, wanted)
     features, weight = _grouped(features, 1, groups), _grouped(weight, 0, groups)
     products = []
     for box in itertools.product(*stretches):
@@ -325,4 +425,4 @@ def find_image(
         products.append(_Product(part, features, _unzipped(weight, taps), its_bias, _moved(own, margins)))
     if sum(each.out.size for each in products) < out.size:
         _fill(planner, out, bias)
-    return _run(planner, products)
+    return _run(planner, products, is_depthwise)

@@ -89,6 +89,23 @@ def test_hard_data(rng, method, dtype):
         check(ro.matmul, a, lay_out(b, layout), add=add)
 
 
+@pytest.mark.parametrize(("dtype", "rows", "depth"), [("bfloat16", 35, 3), ("float32", 3, 131)])
+def test_lines_that_lie_side_by_side(rng, dtype, rows, depth):
+    for kind in KINDS:
+        a, b = (fenced(make_data(rng, kind, (count, depth, 19), dtype), True) for count in (rows, 1))
+        add = make_data(rng, kind, (19, 1, 1), dtype) if rng.random() < 0.5 else None
+        check(ro.matmul, a.transpose(2, 0, 1), b.T, add=add)
+
+
+@pytest.mark.parametrize("last", [0, 2.0**-60])
+def test_workers_share_long_lines_that_lie_side_by_side(last):
+    a, b = np.zeros((3, 4100, 16), "bfloat16"), np.ones((1, 4100, 16), "bfloat16")
+    a[:, 0], a[:, 2000], a[1, -1] = 256, 1, last
+    with threads(3):
+        result = ro.matmul(a.transpose(2, 0, 1), b.T)
+    assert result[..., 0].tolist() == [[256, 258 if last else 256, 256]] * 16
+
+
 @pytest.mark.parametrize(
     ("a_type", "b_type", "add_type", "dtype"),
     [

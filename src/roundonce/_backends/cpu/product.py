@@ -66,6 +66,11 @@ def _paired(axes: ProductAxes) -> jobs.Paired:
     return jobs.Paired(kernel("products.paired.estimate"), multiply_kernel)
 
 
+def _interleaved(axes: ProductAxes) -> jobs.Interleaved:
+    kernels = [kernel("products.interleaved.multiply_kernel", axes.a.dtype, each) for each in (False, True)]
+    return jobs.Interleaved(kernel("products.interleaved.estimate"), *kernels)
+
+
 def _suits_float32(axes: ProductAxes, out: View) -> bool:
     """A result with more bits, or factors whose products float32 rounds, would leave too much undecided."""
     dtype = axes.a.dtype
@@ -130,6 +135,9 @@ def matmul(plan: Matmul) -> None:
     if FLOAT64 in (a.dtype, b.dtype):  # their products round, so nothing is estimated
         workers = workers_for(16 * out.size * (axes.depth + 16))
         blocks = _cut(axes, jobs.EXACT_ROWS, jobs.EXACT_COLUMNS, workers, 1)
+    elif axes.is_paired and axes.rows[0] > 1:
+        in_float64, splits = _interleaved(axes), _splits(axes, jobs.SPLIT_SIDE * 8, workers)
+        blocks = _cut(axes, jobs.SPLIT_SIDE // 4, jobs.SPLIT_SIDE, workers, splits)
     elif axes.is_paired or _has_few_rows(axes):
         in_float64 = _paired(axes) if axes.is_paired else _few_rows(axes)
         # Lines that lie side by side are best read in long rows.
@@ -164,6 +172,7 @@ def matmul(plan: Matmul) -> None:
         depth=axes.depth,
         run=axes.run[0],
         is_paired=axes.is_paired,
+        paired_stride=axes.rows[A] if axes.is_paired else 0,
         blocks=blocks,
         in_float32=in_float32,
         refine_kernel=refine_kernel,

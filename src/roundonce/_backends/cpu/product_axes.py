@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from roundonce._backends.axes import Axis, merge, size_of
+from roundonce._core.dtypes import FLOAT64
 from roundonce._core.plans import Matmul
 from roundonce._core.views import View
 
@@ -22,7 +23,7 @@ class ProductAxes(NamedTuple):
     columns: Axis
     runs: list[Axis]
     run: Axis
-    is_paired: bool  # whether there is one row, and `a` steps along the columns too
+    is_paired: bool  # whether `a` steps along the columns too. With several rows, the columns are gapless.
 
     @property
     def depth(self) -> int:
@@ -75,9 +76,12 @@ def product_axes(plan: Matmul) -> ProductAxes:
         others.remove(rows)
     columns = _longest([axis for axis in others if axis[A] == 0])
     # Vectors whose batch lies side by side, as in a depthwise convolution, would be packed one by one.
-    is_interleaved = 1 in (rows[0], columns[0]) and any(
-        axis[0] >= _LONG_RUN and (axis[A], axis[B]) == (a.dtype.size, b.dtype.size) for axis in batch
-    )
+    sizes = a.dtype.size, b.dtype.size
+    lanes = _longest([axis for axis in batch if axis[0] >= _LONG_RUN and (axis[A], axis[B]) == sizes])
+    is_interleaved = lanes is not _SINGLE and min(rows[0], columns[0]) <= _FEW_RESULTS
+    if is_interleaved and rows is not _SINGLE and a.size and a.dtype is b.dtype and a.dtype is not FLOAT64:
+        others.remove(lanes)
+        return ProductAxes(a, b, others, rows, lanes, runs, run, True)
     if rows[0] * columns[0] > _FEW_RESULTS and run[0] * size_of(runs) and not is_interleaved:
         if columns is not _SINGLE:
             others.remove(columns)

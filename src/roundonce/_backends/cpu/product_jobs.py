@@ -46,7 +46,7 @@ class Matrices(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A way to estimate results, as are the next three. Each begins with the kernel that does it."""
+    """A way to estimate results, as are the next four. Each begins with the kernel that does it."""
 
     kernel: int
     a_kernel: int  # which packs it
@@ -63,6 +63,12 @@ class FewRows(NamedTuple):
 class Paired(NamedTuple):
     kernel: int
     multiply_kernel: int  # for gapless lines of one type; otherwise 0
+
+
+class Interleaved(NamedTuple):
+    kernel: int
+    multiply_kernel: int
+    magnitude_kernel: int
 
 
 class Method(NamedTuple):
@@ -89,7 +95,8 @@ class ProductJob(NamedTuple):
     columns: int
     depth: int
     run: int
-    is_paired: int  # whether there is one row, in which each column has a line of `a` to itself
+    is_paired: int  # whether each result has a line of `a` to itself. Its `stride` is then that of columns,
+    paired_stride: int  # and this is that of rows
     blocks: Blocks
     in_float32: Method
     refine_kernel: int

@@ -59,6 +59,7 @@ FORMULAS: dict[str, Body] = {
     "trunc_divide": stated(_truncated_quotient),
     "dropout": lambda x, kept, boost: where(kept.equals(0), 0, x * boost),
     "rectify": lambda x, y: where(x <= 0, 0, y),
+    "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "sigmoid_backward": lambda grad, y: grad * (y * (1 - y)),
     **ON_ROWS,

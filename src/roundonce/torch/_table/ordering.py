@@ -15,7 +15,7 @@ import roundonce as ro
 from roundonce._core.arguments import as_axis
 from roundonce._modes.lowering import UncoveredError
 from roundonce.torch._table.entries import kernels
-from roundonce.torch._table.operands import FLOATS, NARROW, at_least_float32
+from roundonce.torch._table.operands import FLOATS, NARROW, at_least_float32, fused
 
 _AREA = 2**19  # elements that are ranked at a time
 _MASKS = (torch.bool, torch.uint8)
@@ -184,6 +184,8 @@ def _threshold(x: Tensor, threshold: float, value: float) -> Any:
 
 
 def _hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    if x.dtype is grad.dtype and x.dtype in NARROW:
+        return fused("hardtanh_backward", x.dtype, grad, x, low, high)
     return grad.masked_fill((at_least_float32(x) <= low) | (at_least_float32(x) >= high), 0)
 
 

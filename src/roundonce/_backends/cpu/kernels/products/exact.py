@@ -205,7 +205,7 @@ def _sum_tile(
     for i in range(count):
         state = states + i * words
         state[_HAS_LIMBS] = state[_SPECIAL] = state[_WENT_SINGLY] = state[_SCATTERED_PIECES] = 0
-    a_start = block.a + (left if job.is_paired else top) * job.a.stride
+    a_start = block.a + (left if job.is_paired else top) * job.a.stride + top * job.paired_stride
     position, pieces = 0, 0
     while position < job.depth:
         depth = piece_at(job, position, job.depth, DEPTH)
@@ -235,7 +235,8 @@ def _sum_tile(
 def sum_marked(job: ProductJob, block: Block) -> None:
     """Replace each undecided sum by the result, rounded to its type."""
     words, places = mark_words(block), ints(block.row_errors)
-    height = min(EXACT_ROWS, (WORK_WORDS - _STATES) // (EXACT_COLUMNS * _state_words(job.rounding)))
+    most = 1 if job.is_paired else EXACT_ROWS
+    height = min(most, (WORK_WORDS - _STATES) // (EXACT_COLUMNS * _state_words(job.rounding)))
     fill(block.work + _BINS, BIN_WORDS, 0.0)
     for word in range(words):
         for group in range((block.rows + height - 1) // height):

@@ -42,6 +42,7 @@ def _locate(job: ProductJob, number: int, block: Block) -> None:
     block.a = (
         job.a.address + offset_of(job.a.batch, batch) + (column if job.is_paired else row) * job.a.stride
     )
+    block.a += row * job.paired_stride
     block.b = job.b.address + offset_of(job.b.batch, batch) + column * job.b.stride
     block.add, block.out = _corner(job.add, batch, row, column), _corner(job.out, batch, row, column)
 
