@@ -36,6 +36,7 @@ from roundonce.torch._table import (
     special,
     stepwise,
     stock,
+    ties,
     widened,
 )
 from roundonce.torch._table.entries import Entry, Stock, Summing
@@ -69,6 +70,7 @@ _FAMILIES = (
     special,
     stepwise,
     stock,
+    ties,
     widened,
 )
 _UNKNOWN = Entry()
