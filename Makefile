@@ -45,8 +45,9 @@ test-exhaustive: .venv/.installed
 test-triton: .venv/.installed
 	$(PYTEST) tests/backends/triton
 
+# Checked calls are never replayed, so tests of planning and of its memory are left out.
 test-bounds: .venv/.installed
-	$(PYTEST) -p checked -m "not slow and $(ROUTINE)" tests/ops \
+	$(PYTEST) -p checked -m "not slow and $(ROUTINE)" -k "not (planned_again or memory)" tests/ops \
 		$(addprefix tests/backends/cpu/test_,*tiers.py tables.py factors*.py formats.py) $(ARGS)
 
 test-opinfo: .venv/.installed
