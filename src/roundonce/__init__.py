@@ -20,6 +20,7 @@ from roundonce._ops import functions as _functions
 from roundonce._ops import gates as _gates  # noqa: F401
 from roundonce._ops import grid_sampling as _grid_sampling  # noqa: F401
 from roundonce._ops import index_put as _index_put
+from roundonce._ops import linalg as _linalg  # noqa: F401
 from roundonce._ops import moments as _moments
 from roundonce._ops import optimisers as _optimisers  # noqa: F401
 from roundonce._ops import pointwise as _pointwise  # noqa: F401

@@ -24,6 +24,7 @@ from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.layers.labels import NllLoss, TotalWeight
 from roundonce._ops.layers.lengths import vector_norm
 from roundonce._ops.layers.rowwise import Rowwise
+from roundonce._ops.linalg import Linalg
 from roundonce._ops.moments import Spread
 from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
@@ -93,6 +94,7 @@ def op_calls():
         internal(Gates)(x, x, x[:, :1], False)
         internal(CtcLoss)(x[None], ids[:, None], ids * 0 + 1, ids * 0, False).sum().backward()
         internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()
+        internal(Linalg)((x.float(),), "qr", (3.0,))
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")
         internal(DroppingAttention)(x, x, x, None, True, None, ids > 0, 1.5).sum().backward()

@@ -432,8 +432,38 @@ OPTIMISERS = {
     "SGD:fused": lambda d: stepped(d, torch.optim.SGD, momentum=0.9, weight_decay=0.1, fused=True),
 }
 
+
+def matrices(d, *shape):
+    """PyTorch's error for 16 bits is not always one that counts as a refusal."""
+    if d.dtype.itemsize < 4:
+        raise TypeError("there are no factorisations in 16 bits")
+    return d(*shape)
+
+
+def dominant(d, size):
+    return matrices(d, size, size) + 2 * size * torch.eye(size)
+
+
+LINEAR_ALGEBRA = {
+    "solve_triangular": lambda d: torch.linalg.solve_triangular(dominant(d, 66), d(66, 3), upper=True),
+    "cholesky": lambda d: torch.linalg.cholesky_ex(dominant(d, 66)),
+    "cholesky_solve": lambda d: torch.cholesky_solve(d(5, 2), dominant(d, 5)),
+    "lu": lambda d: torch.linalg.lu(matrices(d, 67, 65)),
+    "lu_solve": lambda d: torch.linalg.lu_solve(*torch.linalg.lu_factor_ex(matrices(d, 5, 5))[:2], d(5, 2)),
+    "solve": lambda d: (torch.linalg.solve_ex(matrices(d, 5, 5), d(2, 5, 2)), torch.linalg.inv_ex(d(3, 3))),
+    "det": lambda d: (torch.linalg.det(matrices(d, 2, 5, 5)), torch.linalg.slogdet(d(5, 5))),
+    "qr": lambda d: torch.linalg.qr(matrices(d, 66, 67)),
+    "householder_product": lambda d: torch.linalg.householder_product(matrices(d, 5, 3), d(3)),
+    "eigh": lambda d: torch.linalg.eigh(matrices(d, 34, 34)),
+    "svd": lambda d: torch.linalg.svd(matrices(d, 5, 4).nan_to_num(0, 0, 0), full_matrices=False),
+    "lstsq": lambda d: (torch.linalg.lstsq(matrices(d, 5, 2), d(5, 3)).solution, torch.linalg.pinv(d(2, 3))),
+    "matrix_exp": lambda d: torch.linalg.matrix_exp(d(2, 4, 4).clamp(-9, 9)),
+    "cross": lambda d: torch.linalg.cross(d(9, 3), d(9, 3)),
+}
+
 TORCH = ARITHMETIC | FUNCTIONS | ACTIVATIONS | LOSSES | SUMS | COPIES | PRODUCTS | SPATIAL | NORMS | ORDERING
 TORCH |= RANDOM | OPTIMISERS
+TORCH |= LINEAR_ALGEBRA
 
 # Those whose names begin with "torch." run under `reproducible`.
 CASES = {

@@ -110,7 +110,7 @@ def test_a_report_that_can_no_longer_be_written_is_printed():
 
 
 def test_reproducible():
-    source = "import torch\nprint(stall(), flush=True)\ntorch.linalg.inv(torch.eye(2))"
+    source = "import torch\nprint(stall(), flush=True)\ntorch.special.airy_ai(torch.ones(2))"
     done = finish(*RUN, "--reproducible", script(source))
     assert (done.returncode, done.stdout) == (1, "4992.0\n")
     assert "UnsupportedError" in done.stderr.splitlines()[-1]

@@ -80,6 +80,12 @@ def spoil() -> None:
         current.capture.is_spoiled = True
 
 
+def abandon() -> None:
+    """Spoil the call, and stop watching it, so that its working arrays are freed as it goes."""
+    spoil()
+    current.capture = None
+
+
 def spoil_if_operands_overlap() -> None:
     """Note that a replay could stop after writing a result, which must then be no input's memory."""
     if current.capture and len({view.address for view in current.capture.operands}) < len(

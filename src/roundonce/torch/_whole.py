@@ -92,7 +92,8 @@ def _traced(operation: Operation) -> Any:
 
 def applied(operation: Operation) -> Any:
     """Run an operation for `reproducible`, before autograd, and show it to whatever is to see it."""
-    if may_take(*operation.arrays()):
+    arrays = operation.arrays()
+    if may_take(*arrays) and (operation.result_count == 1 or not is_tracked(*arrays)):  # as `_Recorded` needs
         return whole(operation)
     if is_within_transform():
         raise ValueError("a transform of torch.func has met it within another operator")

@@ -52,7 +52,7 @@ _FLOAT32_UNLESS_TOLD = """
     prod.dim_int softmax.int sum sum.dim_IntList
 """
 _WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
-# We refuse these. They keep a device's own rule, without which `strict=False` would find no kernel for them.
+# These keep a device's own rule: we refuse them, or they have no kernel for 16 bits.
 _LEFT_ALONE = (
     *("_addmm_activation", "_lu_", "_native_multi", "cholesky", "cudnn_", "fake_", "geqrf"),
     *(

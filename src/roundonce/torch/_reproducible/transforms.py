@@ -26,6 +26,10 @@ _LEADING_TO_OURS = """
     arccos arccosh arcsin arcsinh arctan arctan2 arctanh special_digamma special_erfc special_gammainc
     special_gammaincc special_gammaln special_i0 special_multigammaln special_polygamma special_psi
     special_sinc
+    _lu_with_info cross det inverse linalg_cholesky linalg_cond linalg_det linalg_eigh linalg_eigvalsh
+    linalg_inv linalg_lu_factor linalg_matrix_rank linalg_pinv linalg_slogdet
+    linalg_solve linalg_solve_ex linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve logdet lu_solve
+    matrix_exp nuclear_norm orgqr pinverse qr slogdet svd
 """
 # vmap's own rules for these kernels round between their steps.
 _SPLIT_BY_VMAP = """

@@ -4,6 +4,7 @@ A program is a header, the jobs and launches with their addresses made relative,
 copies it, appends the arrays' addresses, and hands it to `worker.resume`.
 """
 
+import bisect
 import functools
 from array import array
 from collections.abc import Sequence
@@ -56,6 +57,13 @@ class LaunchCapture(Capture):
         self._relocations: list[int] = []
         self._steps: list[int] = []
         self._scratch_bytes = 0
+        self._by_address: list[View] = []  # the allocations, of which a factorisation makes thousands
+
+    def _last_allocation_up_to(self, address: int) -> list[View]:
+        for view in self.allocations[len(self._by_address) :]:
+            bisect.insort(self._by_address, view, key=lambda each: (each.address, each.size))
+        place = bisect.bisect_right(self._by_address, address, key=lambda each: each.address)
+        return self._by_address[place - 1 : place]
 
     def add_job(self, job: jobs.Struct) -> int:
         """Return the place of its first word."""
@@ -65,7 +73,7 @@ class LaunchCapture(Capture):
             address = self._words[start + place]
             if not address or any(_holds(view, address) for view in self.constants):
                 continue
-            for view in (*self.operands, *self.allocations):
+            for view in (*self.operands, *self._last_allocation_up_to(address)):
                 if _holds(view, address):
                     self._pointers.append((start + place, view))
                     self.addresses_used.add(view.address)
