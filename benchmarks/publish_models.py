@@ -29,7 +29,8 @@ def summary(runs):
 
 def publish(runs, root):
     parts = [
-        f"**{run['model']}.** {report.setting(run)}\n\n{markdown(models.HEADINGS, list(models.cells(run)))}"
+        f"**{run['model']}.** {report.setting(run)}\n\n"
+        + markdown(models.headings(run), list(models.cells(run)))
         for run in runs
     ]
     fill(root / "docs/benchmark.md", {"models": "\n\n".join(parts)})

@@ -58,6 +58,21 @@ def test_each_task_is_timed_in_each_way(folder, monkeypatch):
 
 
 @pytest.mark.slow
+def test_an_image_classifier_has_only_a_training_step(monkeypatch):
+    def here(task):
+        with torch.random.fork_rng():
+            return model_tasks.measure(task, lambda: None)._replace(has_compiled=False)
+
+    monkeypatch.setattr(models, "_in_a_process", here)
+    monkeypatch.setattr(model_tasks, "_MOST_CALLS", 1)
+    monkeypatch.setattr(model_tasks, "_IMAGE", (3, 33, 33))
+    figures = json.loads(invoke("bench", "--model", "mobilenet_v2", "--size", "small", "--json").stdout)
+    assert [(row["task"], row["tokens"]) for row in figures["rows"]] == [("training step", 2)]
+    assert all(figures["rows"][0][way]["seconds"] > 0 for way in models.WAYS)
+    assert models.headings(figures)[1] == "images"
+
+
+@pytest.mark.slow
 def test_a_stock_call_that_takes_too_long_is_given_up(folder, monkeypatch):
     monkeypatch.setattr(models, "PATIENCE", 0)
     assert models._measure(models.Task(str(folder), "training step", 16, "stock_bfloat16")) is None

@@ -36,7 +36,10 @@ def bench(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="Instead, time this language model: a Hugging Face name, or a folder."),
+        typer.Option(
+            help="Instead, time a language model by its Hugging Face name or its folder, "
+            "or resnet, mobilenet_v2 or convnext."
+        ),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""A language model's training step and generation, as one process runs and times them."""
+"""A model's training step and generation, as one process runs and times them."""
 
 import contextlib
 import itertools
@@ -18,6 +18,10 @@ import roundonce.torch
 OURS = "ours"
 WAYS = {OURS: torch.bfloat16, "stock_bfloat16": torch.bfloat16, "stock_float32": torch.float32}
 
+# Their default configurations are ResNet-50, MobileNetV2 and ConvNeXt-T.
+IMAGE_MODELS = ("resnet", "mobilenet_v2", "convnext")
+
+_IMAGE, _CLASSES = (3, 224, 224), 1000
 _NEW_TOKENS = 17
 _WARM_UP_TOKENS = 4
 _MOST_CALLS = 6
@@ -27,7 +31,7 @@ _TIME_ALLOWED = 10.0  # seconds, after which no further call is begun
 class Task(NamedTuple):
     model: str
     name: str  # a key of TASKS
-    tokens: int
+    tokens: int  # or images
     way: str
 
 
@@ -53,9 +57,10 @@ class _Clock:
 def _training(model: Any) -> Callable[[torch.Tensor], float]:
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
 
-    def step(ids: torch.Tensor) -> float:
+    def step(data: torch.Tensor) -> float:
+        labels = torch.arange(len(data)) if data.is_floating_point() else data
         start = time.perf_counter()
-        model(input_ids=ids, labels=ids).loss.backward()
+        model(data, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -80,14 +85,24 @@ def _generation(model: Any) -> Callable[[torch.Tensor], float]:
 TASKS = {"training step": _training, "generated token": _generation}
 
 
-def _load(task: Task) -> Any:
+def _load(task: Task) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """Return the model, its input, and a small part of that."""
     import transformers
 
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    torch.manual_seed(0)
+    if task.model in IMAGE_MODELS:
+        config = transformers.AutoConfig.for_model(task.model, num_labels=_CLASSES)
+        classifier = transformers.AutoModelForImageClassification.from_config(config)  # type: ignore[no-untyped-call]
+        images = torch.randn(task.tokens, *_IMAGE).to(WAYS[task.way])
+        return classifier.to(images.dtype), images, images[:1]
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         task.model, dtype=WAYS[task.way], trust_remote_code=False
     )
+    words = model.get_input_embeddings().num_embeddings
+    ids = torch.from_numpy(np.random.default_rng(0).zipf(1.2, (1, task.tokens)) % words)
+    return model, ids, ids[:, :_WARM_UP_TOKENS]
 
 
 def _reset_peak() -> None:
@@ -103,18 +118,15 @@ def _peak_bytes() -> int | None:
 
 def measure(task: Task, on_call: Callable[[], None]) -> Result:
     """`on_call` is told as each full-sized call begins."""
-    model = _load(task)
-    words = model.get_input_embeddings().num_embeddings
-    ids = torch.from_numpy(np.random.default_rng(0).zipf(1.2, (1, task.tokens)) % words)
-    torch.manual_seed(0)
+    model, data, part = _load(task)
     with roundonce.torch.reproducible() if task.way == OURS else contextlib.nullcontext():
         call = TASKS[task.name](model)
-        call(ids[:, :_WARM_UP_TOKENS])  # so that even a lone slow step finds the optimiser's state in memory
+        call(part)  # so that even a lone slow step finds the optimiser's state in memory
         _reset_peak()
         samples, deadline = [], time.perf_counter() + _TIME_ALLOWED
         for _ in range(_MOST_CALLS):
             on_call()
-            samples.append(call(ids))
+            samples.append(call(data))
             if time.perf_counter() > deadline:
                 break
     has_compiled = "roundonce._backends.cpu.compiler" in sys.modules

@@ -8,17 +8,13 @@ from rich.table import Table
 
 from roundonce._cli import children, display
 from roundonce._cli.bench import machine, model_tasks, report
-from roundonce._cli.bench.model_tasks import OURS, TASKS, WAYS, Result, Task
+from roundonce._cli.bench.model_tasks import IMAGE_MODELS, OURS, TASKS, WAYS, Result, Task
 from roundonce._cli.bench.sizes import Size
 from roundonce._cli.display import Json
 
 TOKENS = {Size.SMALL: [16], Size.MEDIUM: [128], Size.LARGE: [128, 512]}
+IMAGES = {Size.SMALL: [2], Size.MEDIUM: [8], Size.LARGE: [8, 32]}
 PATIENCE = 180  # seconds for one stock call, since 16-bit products can take minutes
-
-HEADINGS = [
-    *("task", "tokens", "ours,\nms", "stock bfloat16\n/ ours", "stock float32\n/ ours"),
-    *("ours,\npeak MB", "stock bfloat16,\npeak MB", "stock float32,\npeak MB"),
-]
 
 
 class ModelError(Exception):
@@ -70,19 +66,31 @@ def _measure(task: Task) -> Json | None:
 
 
 def run(size: Size, model: str) -> Json:
-    _check(model, max(TOKENS[size]))
+    if model in IMAGE_MODELS:
+        names, lengths, unit = [*TASKS][:1], IMAGES[size], "images"
+    else:
+        names, lengths, unit = [*TASKS], TOKENS[size], "tokens"
+        _check(model, max(lengths))
     rows = []
     with display.progress() as say:
-        for name in TASKS:
-            for tokens in TOKENS[size]:
+        for name in names:
+            for tokens in lengths:
                 row: Json = {"task": name, "tokens": tokens}
                 for way in WAYS:
-                    say(f"{name}, {tokens} tokens, {way}")
+                    say(f"{name}, {tokens} {unit}, {way}")
                     row[way] = _measure(Task(model, name, tokens, way))
                 rows.append(row)
     versions = {each: importlib.metadata.version(each) for each in ("torch", "transformers")}
     setting = {**machine.describe("cpu"), "versions": versions, "size": size.value}
     return {"model": model, **setting, "patience": PATIENCE, "rows": rows}
+
+
+def headings(figures: Json) -> list[str]:
+    return [
+        *("task", "images" if figures["model"] in IMAGE_MODELS else "tokens"),
+        *("ours,\nms", "stock bfloat16\n/ ours", "stock float32\n/ ours"),
+        *("ours,\npeak MB", "stock bfloat16,\npeak MB", "stock float32,\npeak MB"),
+    ]
 
 
 def cells(figures: Json) -> Iterator[list[str]]:
@@ -102,7 +110,7 @@ def cells(figures: Json) -> Iterator[list[str]]:
 
 def render(figures: Json) -> Iterator[Table | str]:
     yield f"{report.setting(figures)} Ours is bfloat16 under `reproducible`. Above 1, we are faster.\n"
-    table = display.new_table(figures["model"], *HEADINGS)
+    table = display.new_table(figures["model"], *headings(figures))
     for line in cells(figures):
         table.add_row(*line)
     yield table
