@@ -46,7 +46,7 @@ def computed(formula: str, *operands: Operand, dtype: str | None = None, number:
 
 
 def _scale(x: Tensor, scale: Operand = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Array:
-    factor = scale.item() if isinstance(scale, Tensor) else scale
+    factor: Array = scale.item() if isinstance(scale, Tensor) else scale
     if not bias:
         return computed("mul", x, factor)
     if bias_after_scale:

@@ -133,7 +133,7 @@ def _dropout(
     return computed("dropout", x, ro.cast(kept, dtype), boost)
 
 
-def _swap_heads(x: Tensor) -> Array:
+def _swap_heads(x: Array) -> Array:
     """Paddle has positions before heads, and we after."""
     return x.swapaxes(-2, -3)
 

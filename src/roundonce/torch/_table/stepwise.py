@@ -42,7 +42,7 @@ class _OneByOne:
     def apply(self, operation: str, operands: Sequence[Value], dtype: DType, detail: Any = None) -> Value:
         values = [each.handle for each in operands]
         if operation in ("constant", WHOLE_POWER):
-            return Value(self, torch.pow(*values, detail) if values else detail, dtype)
+            return Value(self, torch.pow(values[0], detail) if values else detail, dtype)
         return Value(self, (_CALLS.get(operation) or getattr(torch, operation))(*values), dtype)
 
     def __call__(self, rule: Body, values: dict[str, Operand]) -> Any:
