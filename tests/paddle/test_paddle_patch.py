@@ -156,7 +156,7 @@ einsum("abc,adc->abd", x, y)
 einsum("...c,cd->...d", x, w)
 einsum("abc->ca", x)
 F.softmax(x) + F.softmax(x, 0) + F.log_softmax(x, 1) + F.softmax(s)
-x.logsumexp(1) + logsumexp(x, [0, 2], keepdim=True).sum() + x.logsumexp()
+x.logsumexp(1) + logsumexp(x, [0, 2], keepdim=True).sum() + x.logsumexp() + s.logsumexp()
 F.layer_norm(x, 4, v, v * 2) + F.layer_norm(x, [3, 4], y[0].flatten())
 F.gelu(x) + F.gelu(x, True) + F.gelu(x, approximate="none") + F.silu(x) + F.swish(x)
 F.cross_entropy(x, c)
@@ -171,6 +171,9 @@ F.cross_entropy(x, c, label_smoothing=0.25)
 F.cross_entropy(x, c, label_smoothing=0.25, reduction="none")
 F.cross_entropy(x, c, label_smoothing=0.25, ignore_index=0)
 F.cross_entropy(x, c, v.detach().abs())
+F.cross_entropy(x, c * 0, v.detach().abs(), ignore_index=0)
+F.cross_entropy(x, where(c == 2, -100, c), v.detach().abs())
+F.cross_entropy(x, c, v.abs())
 F.cross_entropy(x.mT, c, v.detach().abs(), ignore_index=2, axis=1, reduction="none")
 F.cross_entropy(x.mT, F.softmax(y.detach()).mT, soft_label=True, axis=1, reduction="none")
 F.cross_entropy(F.softmax(x), c, use_softmax=False)
@@ -312,6 +315,8 @@ F.mish(x)
 F.hardswish(x)
 F.hardsigmoid(x)
 log_sigmoid(x)
+F.cross_entropy(x.reshape([20, 10]), labels, x[:10].detach().abs())
+F.cross_entropy(x.reshape([20, 10]), x.detach().flip(0).abs().reshape([20, 10]), **soft)
 huber(x, x.detach().flip(0), reduction="none", delta=0.5)
 """.strip().splitlines()
 
@@ -321,12 +326,15 @@ def test_formulas_have_the_bits_that_they_have_from_pytorch():
     names = {"F": torch.nn.functional, "log_sigmoid": torch.nn.functional.logsigmoid}
     names["huber"] = torch.nn.functional.huber_loss
     own = {"F": functional, "log_sigmoid": functional.log_sigmoid, "huber": functional.smooth_l1_loss}
+    names |= {"labels": torch.arange(20) % 10, "soft": {}}
+    own |= {"labels": paddle.arange(20) % 10, "soft": {"soft_label": True}}
     with ro.use("reference"), reproducible(), patch():
         for line in FORMULAS:
             x, theirs = tensor(values), PyTorch.array(values).clone().requires_grad_()
             found, expected = eval(line, own | {"x": x}), eval(line, names | {"x": theirs})
-            found.backward(tensor(grad, False))
-            expected.backward(PyTorch.array(grad))
+            seed = grad if found.ndim else grad[0, ...]
+            found.backward(tensor(seed, False))
+            expected.backward(PyTorch.array(seed))
             assert_same_bits(array(found), PyTorch.to_numpy(expected.detach()))
             assert_same_bits(array(x.grad), PyTorch.to_numpy(theirs.grad))
 

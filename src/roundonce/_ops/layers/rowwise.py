@@ -123,7 +123,10 @@ class Rowwise(Operation, counts_as="layer_norm"):
 
     def _staged(self, planner: Planner, like: View) -> tuple[View, View]:
         """Return a new array, and its rows."""
-        array = planner.empty(like.shape, like.dtype, [*kept_axes(like.shape, self.axis), *self.axis])
+        order = [*kept_axes(like.shape, self.axis), *self.axis]  # a framework may allocate only in C order
+        array = planner.empty(like.permute(order).shape, like.dtype).permute(
+            [*map(order.index, range(like.ndim))]
+        )
         rows = self._as_rows(array)
         assert rows is not None
         return array, rows

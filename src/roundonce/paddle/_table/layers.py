@@ -10,10 +10,15 @@ import paddle
 from paddle import Tensor, _C_ops
 
 import roundonce as ro
+from roundonce._arrays.paddle import is_traced
 from roundonce._core.arguments import as_axes, as_axis
 from roundonce._core.shape_dtype import Array
+from roundonce._ops.base.axes import reduced_shape
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.dropping import DroppingAttention
+from roundonce._ops.layers.labels import TotalWeight
+from roundonce._ops.layers.losses import general_cross_entropy
+from roundonce._ops.layers.rowwise import rowwise
 from roundonce.paddle._arguments import Axes, holds_floats, reduced_axes
 from roundonce.paddle._table.arithmetic import Operand, computed
 from roundonce.paddle._table.entries import Stock, kernels
@@ -26,10 +31,8 @@ def _along_an_axis(layer: Kernel) -> Kernel:
 
 def _logsumexp(x: Tensor, axis: Axes = None, keepdim: bool = False) -> Array:
     axes = as_axes(reduced_axes(x, axis), x.ndim)
-    kept = [each for each in range(x.ndim) if each not in axes]
-    shape, terms = [x.shape[each] for each in kept], math.prod(x.shape[each] for each in axes)
-    found = ro.nn.logsumexp(reshaped(x.transpose([*kept, *axes]), [*shape, terms]))
-    return reshaped(found, [1 if each in axes else n for each, n in enumerate(x.shape)]) if keepdim else found
+    found = applied(rowwise("logsumexp", axes, {"x": x}))
+    return reshaped(found, reduced_shape(tuple(x.shape), axes, bool(keepdim)))
 
 
 def _as_rows(x: Tensor, first_axis: int, *weights: Tensor | None) -> list[Array]:
@@ -88,6 +91,21 @@ def _with_our_kernel(loss: types.FunctionType) -> Kernel:
     return types.FunctionType(loss.__code__, loss.__globals__ | {"_C_ops": ours}, None, loss.__defaults__)
 
 
+def _soft_loss(logits: Array, shares: Array, reduction: str) -> Array:
+    """A masked class that has no share adds nothing, where its infinity would give NaN."""
+    wide, lowest = ro.cast(logits, "float32"), paddle.finfo(logits.dtype).min
+    is_masked = wide.isneginf() & (ro.cast(shares, "float32") == 0)
+    finite = ro.cast(wide.masked_fill(is_masked, lowest), logits.dtype)
+    return general_cross_entropy(applied, finite, shares, None, -1, 0.0, reduction)
+
+
+def _weighted_loss(logits: Tensor, labels: Tensor, weight: Tensor, ignored: int, reduction: str) -> Array:
+    total = TotalWeight(weight, labels, weight, labels.ndim, ignored, "float32")
+    if reduction == "mean" and not applied(total):  # Paddle then divides by 1
+        reduction = "sum"
+    return general_cross_entropy(applied, logits, labels, weight, ignored, 0.0, reduction)
+
+
 def _cross_entropy(
     proceed: types.FunctionType,
     input: Tensor,
@@ -102,14 +120,25 @@ def _cross_entropy(
     name: str | None = None,
 ) -> Array:
     dtype, place = half_type(input), as_axis(axis, input.ndim)
-    is_soft = soft_label or holds_floats(label)
-    if label_smoothing and (ignore_index >= 0 or label.ndim == input.ndim or place != input.ndim - 1):
-        is_soft = True
-    if weight is not None or is_soft or not (use_softmax and input.size):
+    is_last = place == input.ndim - 1
+    if soft_label or holds_floats(label):
+        is_ours = soft_label and holds_floats(label) and label.shape == input.shape
+        is_ours = is_ours and weight is None and ignore_index < 0 and not label_smoothing
+    elif label_smoothing:
+        is_ours = weight is None and ignore_index < 0 and label.ndim < input.ndim and is_last
+    else:
+        is_ours = weight is None or (weight.shape == [input.shape[axis]] and not is_traced(weight))
+    if not (is_ours and use_softmax and input.size and reduction in ("mean", "sum", "none")):
         how = ignore_index, reduction, soft_label, axis, use_softmax, label_smoothing
         return widened(_with_our_kernel(proceed), input, label, weight, *how, to=dtype)
-    logits = input if place == input.ndim - 1 else input.moveaxis(axis, -1)
+    logits = input if is_last else input.moveaxis(axis, -1)
+    if soft_label:
+        found = _soft_loss(logits, label.detach().moveaxis(axis, -1), reduction)
+        return found.unsqueeze(axis) if reduction == "none" else found
     labels = label.squeeze(axis) if label.ndim == input.ndim else label
+    shape = [*label.shape, *[1] * bool(label_smoothing)] if reduction == "none" else []
+    if weight is not None:
+        return reshaped(_weighted_loss(logits, labels, weight, ignore_index, reduction), shape)
     options: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     if reduction == "mean":
         ignored = int((labels == ignore_index).sum())
@@ -117,8 +146,7 @@ def _cross_entropy(
         if ignored and (ignore_index < 0 or ignored == labels.size):
             losses = ro.nn.cross_entropy(ro.cast(logits, "float32"), labels, **options, reduction="none")
             return ro.mean(losses, dtype=dtype)
-    found = ro.nn.cross_entropy(logits, labels, **options, reduction=reduction)
-    return reshaped(found, [*label.shape, *[1] * bool(label_smoothing)]) if reduction == "none" else found
+    return reshaped(ro.nn.cross_entropy(logits, labels, **options, reduction=reduction), shape)
 
 
 def _dropout(
