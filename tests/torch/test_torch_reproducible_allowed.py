@@ -167,7 +167,7 @@ ON_INTEGERS = known(Stock.SAME_ON_INTEGERS)
 # Their results hold no computed value, or only another device has their kernels.
 NOT_RUN = known(Stock.COMPUTES_NOTHING) | {
     *("empty", "empty_like", "new_empty", "new_empty_strided", "_resize_output", "set"),
-    *("_copy_from", "_copy_from_and_resize", "_pin_memory"),
+    *("_copy_from", "_copy_from_and_resize", "_pin_memory", "_cudnn_rnn_flatten_weight", "histc"),
 }
 
 

@@ -189,6 +189,14 @@ def test_a_row_has_the_same_spectrum_alone_and_in_any_block(length, monkeypatch)
     assert_same_bits(torch.view_as_real(torch.fft.rfft(x.T.contiguous().T)), together)
 
 
+def test_torch_func_finds_the_gradient_that_autograd_does():
+    def total(x):
+        return torch.fft.irfft(torch.stft(x, 4, window=torch.ones(4), return_complex=True)).square().sum()
+
+    x = normal(12).requires_grad_()
+    assert_same_bits(torch.func.grad(total)(x).detach(), torch.autograd.grad(total(x), x)[0])
+
+
 def test_a_spectrogram_and_its_inverse():
     def there_and_back(x):
         window = torch.hann_window(40, dtype=x.dtype)

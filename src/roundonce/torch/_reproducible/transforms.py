@@ -26,6 +26,8 @@ _LEADING_TO_OURS = """
     arccos arccosh arcsin arcsinh arctan arctan2 arctanh special_digamma special_erfc special_gammainc
     special_gammaincc special_gammaln special_i0 special_multigammaln special_polygamma special_psi
     special_sinc
+    fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn fft_irfft fft_irfft2
+    fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn stft istft
     _lu_with_info cross det inverse linalg_cholesky linalg_cond linalg_det linalg_eigh linalg_eigvalsh
     linalg_inv linalg_lu_factor linalg_matrix_rank linalg_pinv linalg_slogdet
     linalg_solve linalg_solve_ex linalg_svd linalg_svdvals linalg_tensorinv linalg_tensorsolve logdet lu_solve

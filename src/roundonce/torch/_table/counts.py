@@ -31,7 +31,8 @@ def _histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tenso
     )
     places = ((x - start) * bins / (end - start)).long().clamp(0, bins - 1)
     counts = places.where((x >= start) & (x <= end), bins).bincount(minlength=bins + 1)
-    return ro.cast(counts[:bins], dtype)
+    found: Tensor = ro.cast(counts[:bins], dtype)
+    return found
 
 
 def _points(x: Tensor, rank: int) -> Tensor:

@@ -41,7 +41,7 @@ def _along_each(x: Tensor, axes: Sizes, norm: int, is_inverse: bool) -> Tensor:
 
 
 def _by_stride(x: Tensor, axes: Iterable[int]) -> list[int]:
-    return sorted(axes, key=lambda axis: -x.stride(axis))
+    return sorted(axes, key=x.stride().__getitem__, reverse=True)
 
 
 def _as_stock(parts: Tensor, x: Tensor, innermost: Sizes) -> Tensor:
@@ -86,7 +86,7 @@ def kaiser_window(
     window = proceed(count, *options, **keywords)
     if count < 2 or not has_memory(window):
         return window
-    is_periodic, beta = (*options, *(True, 12.0)[len(options) :])
+    is_periodic, beta = [*options, *[True, 12.0][len(options) :]]
     span = count - 1 + is_periodic
     places = torch.arange(count + 1, device="cpu").double()
     places[-1] = span / 2  # the peak
