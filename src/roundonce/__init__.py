@@ -13,6 +13,7 @@ from roundonce._ops import bags as _bags
 from roundonce._ops import cast as _cast
 from roundonce._ops import convolutions as _convolutions
 from roundonce._ops import ctc as _ctc  # noqa: F401
+from roundonce._ops import distances as _distances  # noqa: F401
 from roundonce._ops import draws as _draws  # noqa: F401
 from roundonce._ops import embedding as _embedding
 from roundonce._ops import fourier as _fourier  # noqa: F401
@@ -25,6 +26,7 @@ from roundonce._ops import moments as _moments
 from roundonce._ops import optimisers as _optimisers  # noqa: F401
 from roundonce._ops import pointwise as _pointwise  # noqa: F401
 from roundonce._ops import powers as _powers
+from roundonce._ops import prefixes as _prefixes  # noqa: F401
 from roundonce._ops import products as _products
 from roundonce._ops import reductions as _reductions
 from roundonce._ops import resizing as _resizing  # noqa: F401

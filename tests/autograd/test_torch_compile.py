@@ -15,6 +15,7 @@ from roundonce._autograd.torch_ops import OPS
 from roundonce._ops.average_pooling import AvgPool
 from roundonce._ops.base.operation import OPERATIONS, Operation
 from roundonce._ops.ctc import CtcLoss
+from roundonce._ops.distances import Distances
 from roundonce._ops.draws import Draw
 from roundonce._ops.fourier import Fourier
 from roundonce._ops.gates import Gates
@@ -29,6 +30,7 @@ from roundonce._ops.moments import Spread
 from roundonce._ops.optimisers import OptimiserStep
 from roundonce._ops.pointwise import Pointwise
 from roundonce._ops.powers import PowWithScalar
+from roundonce._ops.prefixes import Prefixes
 from roundonce._ops.resizing import Resize
 from roundonce._ops.scaled import ScaledContraction
 from roundonce._ops.stepwise import Stepwise
@@ -91,6 +93,8 @@ def op_calls():
         internal(GridSample)(x[None], x[None, :, :1], None, "", "linear", "zeros", False, "float32")
         internal(Pointwise)((x, x), "huber_loss", (1.0,), (), tuple(x.shape), "float32")
         internal(Fourier)(x[..., None], 4, 3, True, False, 2.0, "float32")
+        internal(Prefixes)(x, 1, "cumprod").sum().backward()
+        internal(Distances)(x, x, 2.0).sum().backward()
         internal(Gates)(x, x, x[:, :1], False)
         internal(CtcLoss)(x[None], ids[:, None], ids * 0 + 1, ids * 0, False).sum().backward()
         internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()

@@ -59,9 +59,23 @@ def _sgd(
     return weight + stride * grad, velocity, None, None
 
 
-METHODS: dict[str, Callable[..., State]] = {"adam": _adam, "sgd": _sgd}
+def _adagrad(
+    options: Collection[str], state: State, grad: Value, decay: Value, eps: Value, stride: Value
+) -> State:
+    weight, total, *_ = state
+    if "decay" in options:
+        grad = grad + decay * weight
+    total = total + grad * grad
+    return weight + stride * (grad / (sqrt(total) + eps)), total, None, None
+
+
+METHODS: dict[str, Callable[..., State]] = {"adagrad": _adagrad, "adam": _adam, "sgd": _sgd}
 NUMBER_COUNTS = {name: len(inspect.signature(body).parameters) - 2 for name, body in METHODS.items()}
-_STATES = {"adam": ([True, True, False], [True] * 3), "sgd": ([False] * 3, [True, False, False])}
+_STATES = {
+    "adagrad": ([True, False, False],),
+    "adam": ([True, True, False], [True] * 3),
+    "sgd": ([False] * 3, [True, False, False]),
+}
 
 
 def _stepped(*values: Value, method: str, options: Collection[str]) -> State:

@@ -49,7 +49,7 @@ def _gradient(make: CaseGenerator) -> Case:
 def _step(make: CaseGenerator) -> Case:
     make.at_most(200)
     method, shape = make.pick([*NUMBER_COUNTS]), make.shape(make.pick([1, 2]))
-    count = make.pick([3, 4]) if method == "adam" else make.pick([1, 2])
+    count = make.pick({"adagrad": [2], "adam": [3, 4], "sgd": [1, 2]}[method])
     state = [*[make.data(shape) for _ in range(count)], None, None, None][:4]
     numbers = tuple([make.data((), "float32") for _ in range(NUMBER_COUNTS[method])])
     return Case(_optimiser_step, (*state, make.data(shape), numbers, method, ("decay",)), {})

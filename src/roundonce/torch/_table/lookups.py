@@ -14,7 +14,8 @@ from roundonce._ops.bags import BagGrad, BagSparseGrad, BagWeightsGrad
 from roundonce._ops.base.running import run
 from roundonce.torch import _operators
 from roundonce.torch._table.entries import Entry, Summing, overloads, sums
-from roundonce.torch._table.operands import INDICES, Type, coalesced_of, float_name
+from roundonce.torch._table.operands import INDICES, Type, at_least_float32, coalesced_of, float_name
+from roundonce.torch._table.routing import composed
 from roundonce.torch._table.widened import widened
 
 _MODES = ("sum", "mean", "max")  # as PyTorch numbers them
@@ -102,12 +103,24 @@ def _bag_backward(*args: Any, to: Type = None) -> Any:
     grad, ids, offsets, _, sizes, maxima, rows, by_frequency, mode, sparse, weights, *padded = args
     dtype, padding_idx = to or _table_type(grad), padded[0] if padded else -1
     is_scaled = by_frequency and mode != 2
-    require(ids.ndim == 1 and not is_scaled and not (sparse and mode == 2), "not with these options")
+    require(
+        ids.ndim == 1 and not (sparse and (is_scaled or mode == 2)), "not with these options and sparse=True"
+    )
     if mode == 2:
         filled = sizes[: len(grad)].nonzero()[:, 0]
         return ro.scatter_add(grad.new_zeros(rows, grad.shape[1], dtype=dtype), maxima[filled], grad[filled])
     starts, used, factors = _within_bags(len(grad), offsets, ids, weights)
-    how = _padding(padding_idx, rows), factors, _MODES[mode], float_name(dtype), rows
+    how = (
+        _padding(padding_idx, rows),
+        factors,
+        _MODES[mode],
+        "float64" if is_scaled else float_name(dtype),
+        rows,
+    )
+    if is_scaled:
+        distinct, values = run(BagSparseGrad(grad, used, starts, *how))
+        scaled = ro.cast(values / used.bincount()[distinct, None], dtype)
+        return scaled.new_zeros(rows, grad.shape[1]).index_copy_(0, distinct.long(), scaled)
     if not sparse:
         return run(BagGrad(grad, used, starts, *how))
     distinct, values = run(BagSparseGrad(grad, used, starts, *how))
@@ -140,8 +153,22 @@ def _bag_weights_backward(
     return dots
 
 
+@composed
+def _renorm(table: Tensor, ids: Tensor, limit: float, order: float) -> Tensor:
+    float_name(table.dtype)
+    require(table.ndim == 2 and ids.dtype in INDICES, "the table is no matrix, or the ids are no integers")
+    require(((ids >= -len(table)) & (ids < len(table))).all(), "an id is out of range")
+    used = ids.long().where(ids >= 0, ids + len(table)).unique()
+    rows = at_least_float32(table.detach()[used])
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    shortened = torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)
+    table.data.index_copy_(0, used, shortened.to(table.dtype))
+    return table
+
+
 _OF_BAGS = Summing(_bag_backward, "embedding_bag backward")
 TABLE = [
+    *overloads("embedding_renorm_", Entry(lambda *args, out: _renorm(*args))),
     *sums("embedding_dense_backward", Summing(_dense_backward, "embedding backward")),
     *overloads("embedding_sparse_backward", Entry(summing=Summing(_sparse_backward, "embedding backward"))),
     *overloads(

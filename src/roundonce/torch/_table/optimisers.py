@@ -59,6 +59,14 @@ def _sgd(
         yield _Update((*state, None, None), "sgd", (weight_decay, momentum, 1 - dampening, -lr), options)
 
 
+def _adagrad(
+    *lists: list[Tensor], lr: float, lr_decay: float, weight_decay: float, eps: float
+) -> Iterator[_Update]:
+    for *state, step in zip(*lists, strict=True):
+        numbers = weight_decay, eps, -(lr / (1 + (step.item() - 1) * lr_decay))
+        yield _Update((*state, None, None), "adagrad", numbers, {"decay": bool(weight_decay)})
+
+
 def _stepped(update: _Update, grad: Tensor, scale: float) -> Sequence[Any]:
     state, method, numbers, options = update
     chosen = tuple([name for name, is_on in options.items() if is_on])
@@ -100,5 +108,10 @@ def _stepping(updates: Callable[..., Iterator[_Update]]) -> Lowering:
     return lowering
 
 
-_UPDATES = {"_fused_adam_": partial(_adam, False), "_fused_adamw_": partial(_adam, True), "_fused_sgd_": _sgd}
+_UPDATES = {
+    "_fused_adagrad_": _adagrad,
+    "_fused_adam_": partial(_adam, False),
+    "_fused_adamw_": partial(_adam, True),
+    "_fused_sgd_": _sgd,
+}
 TABLE = kernels({name: _stepping(updates) for name, updates in _UPDATES.items()})

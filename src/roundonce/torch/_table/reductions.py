@@ -12,8 +12,8 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._arrays.torch_private import reshape_without_base
 from roundonce._core.arguments import Shape
-from roundonce._modes.lowering import Lowering, UncoveredError, require
-from roundonce._ops.base.axes import kept_axes, reduced_shape
+from roundonce._modes.lowering import Lowering, require
+from roundonce._ops.base.axes import kept_axes, reduced_shape, term_count
 from roundonce._ops.base.running import run
 from roundonce._ops.layers.lengths import renorm, vector_norm
 from roundonce._ops.layers.softmax import Logsumexp
@@ -30,6 +30,7 @@ from roundonce.torch._table.operands import (
     as_floats,
     axes_of,
     float_name,
+    fused,
     narrow_name,
     replayed,
 )
@@ -63,7 +64,17 @@ def _cumsum(x: Tensor, dim: int, *, dtype: Any = None, like: Tensor | None = Non
 def _spread(name: str, x: Tensor, dim: Axes = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     correction = 1 if correction is None else correction
     if correction % 1:
-        raise UncoveredError("the correction is no integer")
+        float_name(x.dtype)
+        count = term_count(x.shape, axes_of(x, dim))
+        ratio = count / (count - correction) if count > correction else math.inf
+        spread = run(Spread(x, axes_of(x, dim), keepdim, 0, "float64", name))
+        return fused(
+            "mul",
+            torch.float64,
+            spread,
+            ratio if name == "var" else math.sqrt(ratio),
+            out=x.new_empty(spread.shape),
+        )
     return run(Spread(x, axes_of(x, dim), keepdim, int(correction), float_name(x.dtype), name))
 
 

@@ -14,6 +14,8 @@ from roundonce._modes.lowering import Lowering, require
 from roundonce.torch._table.entries import Entry, Summing, Table, overloads, sums
 from roundonce.torch._table.operands import INDICES, INTEGERS, Type, float_name
 from roundonce.torch._table.ordering import overwrite, with_plus_zeros
+from roundonce.torch._table.prefixes import index_product, scatter_product
+from roundonce.torch._table.routing import functional, over_stock
 
 _EXTREMES = ("amax", "amin", "max", "min")
 
@@ -111,11 +113,11 @@ def _reduced_rows(
 
 
 def _adds(x: Tensor, reduce: str) -> bool:
-    """An extreme is left to PyTorch, and a product is not covered."""
+    """An extreme is left to PyTorch, and a product is no sum."""
     if reduce in _EXTREMES:
         return False
     float_name(x.dtype)
-    require(reduce in ("add", "sum", "mean"), f"not with reduce={reduce!r}")
+    require(reduce in ("add", "sum", "mean"), f"not with reduce={reduce!r}; use scatter_reduce")
     return True
 
 
@@ -216,14 +218,19 @@ def _segment_reduce(
     return found.unflatten(0, (-1, count + 2))[:, 1:-1].reshape(*bounds.shape[:-1], count, *rows.shape[1:])
 
 
-def _reducing(names: str, lowering: Lowering, operator: str, terms: int) -> Table:
+def _reducing(
+    names: str, lowering: Lowering, operator: str, terms: int, product: Lowering | None = None
+) -> Table:
     summing = Summing(lowering, operator, terms, needs_stock=True)
-    over_stock = summing.kernel()
+
+    def results(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        found = product and functional(product, args, keywords)
+        return summing.results(args, keywords) if found is None else found
 
     def kernel(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
-        return over_stock(partial(with_plus_zeros, proceed), *args, **keywords)
+        return over_stock(results, partial(with_plus_zeros, proceed), args, keywords)
 
-    return overloads(names, Entry(kernel, summing=summing))
+    return overloads(names, Entry(kernel, product, summing))
 
 
 TABLE = [
@@ -236,7 +243,9 @@ TABLE = [
     *overloads("put put_ put.out", Entry(_put, summing=Summing(_adding_put, "put", 2, needs_stock=True))),
     *overloads("bincount bincount.out", Entry(_bincount)),
     *overloads("bincount", Entry(summing=Summing(_bincount, "bincount"))),
-    *_reducing("index_reduce index_reduce_ index_reduce.out", _index_reduce, "index_reduce", 3),
+    *_reducing(
+        "index_reduce index_reduce_ index_reduce.out", _index_reduce, "index_reduce", 3, index_product
+    ),
     *_reducing("segment_reduce", _segment_reduce, "segment_reduce", 0),
 ]
 for _overloads, _terms in {
@@ -244,4 +253,4 @@ for _overloads, _terms in {
     "scatter.reduce scatter_.reduce scatter.reduce_out": 3,
     "scatter.value_reduce scatter_.value_reduce scatter.value_reduce_out": 2,
 }.items():
-    TABLE += _reducing(_overloads, _scatter_reduce, "scatter_reduce", _terms)
+    TABLE += _reducing(_overloads, _scatter_reduce, "scatter_reduce", _terms, scatter_product)

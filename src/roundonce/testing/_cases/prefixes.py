@@ -1,0 +1,52 @@
+"""The cases of products along an axis, and of distances."""
+
+import math
+
+from roundonce._ops.distances import Distances, DistancesGrad
+from roundonce._ops.prefixes import METHODS, Prefixes, PrefixesGrad
+from roundonce.testing._cases.functions import sixteenths
+from roundonce.testing._cases.record import Form, Record, internal
+from roundonce.testing._data import FLOATS
+from roundonce.testing._generator import Case, CaseGenerator
+
+_prefixes, _prefixes_grad = internal(Prefixes), internal(PrefixesGrad)
+_distances, _distances_grad = internal(Distances), internal(DistancesGrad)
+
+
+def _lines(make: CaseGenerator) -> Case:
+    x = make.data((make.pick([0, 1, 3]), make.pick([1, 2, 6])))
+    return Case(_prefixes, (x, make.pick([0, 1]), make.pick([*METHODS])), {})
+
+
+def _lines_grad(make: CaseGenerator) -> Case:
+    fields = _lines(make).args
+    return Case(_prefixes_grad, (*fields, make.data(Prefixes(*fields).result().shape)), {})
+
+
+def _pairs(make: CaseGenerator) -> Case:
+    batch, width = make.pick([(), (2,)]), make.pick([0, 1, 5])
+    a, b = (make.data((*batch, make.pick([0, 1, 2, 3]), width)) for _ in range(2))
+    return Case(_distances, (a, b, make.pick([0.0, 1.0, 2.0, 2.5, math.inf])), {})
+
+
+def _pairs_grad(make: CaseGenerator) -> Case:
+    a, b, p = _pairs(make).args
+    is_transposed = make.pick([False, True])
+    grad = make.data(Distances(*((b, a) if is_transposed else (a, b)), p).result().shape)
+    return Case(_distances_grad, (a, b, p, grad, is_transposed), {})
+
+
+_FORMS = {
+    "prefixes": (_lines, _prefixes, lambda x, _: (x[:3], 0, "cumprod")),
+    "prefixes_grad": (_lines_grad, _prefixes_grad, lambda x, _: (x[:3], 0, "cumprod", x[:3])),
+    "distances": (_pairs, _distances, lambda x, _: (x[:3].T, x[:3, :1].T, 2.0)),
+    "distances_grad": (
+        _pairs_grad,
+        _distances_grad,
+        lambda x, _: (x[:3].T, x[:3, :1].T, 2.0, x[:1].T, False),
+    ),
+}
+RECORDS = [
+    Record(name, draw, [Form(function, arguments, data=sixteenths)], only=FLOATS, has_meaning=False)
+    for name, (draw, function, arguments) in _FORMS.items()
+]
