@@ -97,6 +97,18 @@ def spectrogram(x):
     return torch.view_as_real(spectra), torch.istft(again, 12, 5, window=window)
 
 
+def at_least_float32(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def complex_of(d):
+    return torch.complex(at_least_float32(d()), at_least_float32(d()))
+
+
+def parts(z):
+    return torch.view_as_real(z) if z.is_complex() else z
+
+
 def twice(function, x):
     """Return the slope, so that the second derivative is recorded."""
     y = function(x)
@@ -191,6 +203,7 @@ FUNCTIONS = {
     "mvlgamma": lambda d: (d.positive() + 1).mvlgamma(3),
     "zeta": lambda d: torch.special.zeta(d.constant().abs() + 1, d.positive()),
     "xlog1py": lambda d: torch.special.xlog1py(d(), d.positive()),
+    "polar": lambda d: parts(torch.polar(at_least_float32(d()), at_least_float32(d()))),
     "frexp": lambda d: d().frexp(),
     "round": lambda d: [d().round(decimals=each) for each in (2, -1)],
     "tanh:twice": lambda d: twice(torch.tanh, d()),
@@ -479,7 +492,14 @@ LINEAR_ALGEBRA = {
     "cross": lambda d: torch.linalg.cross(d(9, 3), d(9, 3)),
 }
 
+COMPLEX = {
+    **each(torch, ["add", "mul", "div", "pow"], lambda f, d: parts(f(complex_of(d), complex_of(d).conj()))),
+    **each(torch, ["exp", "log", "sqrt", "sgn", "abs", "angle", "sum"], lambda f, d: parts(f(complex_of(d)))),
+    "mm": lambda d: parts(complex_of(d) @ complex_of(d).mH),
+}
+
 TORCH = ARITHMETIC | FUNCTIONS | ACTIVATIONS | LOSSES | SUMS | COPIES | PRODUCTS | SPATIAL | NORMS | ORDERING
+TORCH |= {f"{name}:complex": case for name, case in COMPLEX.items()}
 TORCH |= RANDOM | OPTIMISERS
 TORCH |= LINEAR_ALGEBRA
 

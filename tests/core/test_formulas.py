@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from random_formulas import assert_random_formula_agrees, evaluated
+from random_formulas import assert_random_formula_agrees, evaluated, factorial
 
 from roundonce._core.dtypes import FLOAT64, INT8, INT64
 from roundonce._core.formulas import (
@@ -97,6 +97,17 @@ def test_a_stated_rule_replaces_the_derived_one_and_has_derivatives_itself(backe
     body, x = stated(exp, lambda change, x: change * x * x), np.float32([3, 5])
     found = [evaluated(backend, slope(body, order), x).tolist() for order in (1, 2, 3, 4)]
     assert found == [[9, 25], [6, 10], [2, 2], [0, 0]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_element_leaves_a_loop_in_its_own_time(backend):
+    assert evaluated(backend, factorial, np.float64([0, 5, 1, 18, math.nan])).tolist() == [
+        1,
+        120,
+        1,
+        math.factorial(18),
+        1,
+    ]
 
 
 @pytest.mark.parametrize("seed", range(12))

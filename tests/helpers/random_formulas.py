@@ -23,6 +23,14 @@ def evaluated(backend, body, *arrays, device=None):
     return to_numpy(given[0]) if device else given[0]
 
 
+def _times_count(product, count):
+    return count > 0, product * count, count - 1
+
+
+def factorial(n):
+    return formulas.loop(_times_count, n.like(1), n)
+
+
 def _moves(pick, rng):
     """`pick` gives an earlier value of a type."""
     number, real = rng.choice([FLOAT32, FLOAT32, FLOAT64, INT64]), rng.choice([FLOAT32, FLOAT64])

@@ -23,6 +23,7 @@ from roundonce._ops.pointwise import (
     activations,
     arithmetic,
     bessel,
+    complexes,
     elementary,
     gamma,
     inverses,
@@ -31,7 +32,18 @@ from roundonce._ops.pointwise import (
     polynomials,
 )
 
-_FAMILIES = activations, arithmetic, bessel, elementary, gamma, inverses, losses, normal, polynomials
+_FAMILIES = (
+    activations,
+    arithmetic,
+    bessel,
+    complexes,
+    elementary,
+    gamma,
+    inverses,
+    losses,
+    normal,
+    polynomials,
+)
 FORMULAS = {name: body for family in _FAMILIES for name, body in family.FORMULAS.items()}
 OPERAND_COUNTS = {name: len(inspect.signature(body).parameters) for name, body in FORMULAS.items()}
 

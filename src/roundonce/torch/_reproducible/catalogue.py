@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from roundonce._arrays.torch_private import call_kernel, dispatch_key, operator_names
 from roundonce._modes.lowering import Lowering
 from roundonce.torch import _operators
@@ -33,7 +35,18 @@ _OPAQUE = (
 
 
 def lowered(name: str, lowering: Lowering) -> Override:
-    return routed(name, lowering, functools.partial(declined, name))
+    real = routed(name, lowering, functools.partial(declined, name))
+    if not (other := entry_of(name).complex):
+        return real
+    on_complex = routed(name, other, functools.partial(declined, name))
+
+    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        for each in args:
+            if type(each) is complex or (isinstance(each, Tensor) and each.dtype.is_complex):
+                return on_complex(proceed, *args, **keywords)
+        return real(proceed, *args, **keywords)
+
+    return override
 
 
 def _unless_integers(otherwise: Override) -> Override:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from roundonce._core.arguments import as_axis, as_choice
 from roundonce._core.formulas import FUNCTIONS
-from roundonce._modes.lowering import Lowering, UncoveredError
+from roundonce._modes.lowering import Lowering
 from roundonce._ops.base.operation import OPERATIONS
 from roundonce._ops.base.running import run
 from roundonce._ops.layers.activations import ActivationGrad, Gelu, Silu
@@ -125,11 +125,6 @@ def _pow(x: Any, exponent: Any, *, out: Tensor | None = None) -> Any:
     return run(Pow(placed(x, device, torch.float32), placed(exponent, device, torch.float32), name))
 
 
-def _real_only(x: Tensor) -> None:
-    if x.is_complex():
-        raise UncoveredError("a complex number's magnitude is a root")
-
-
 def _curve(approximate: str) -> str:
     return as_choice(approximate, "approximate", ("none", "tanh"))
 
@@ -196,8 +191,7 @@ TABLE = kernels(
         "lerp": _lerp,
         **{name: _function(OPERATIONS[name]) for name in FUNCTIONS if name != "pow"},
         "pow": _pow,
-        "abs": _real_only,
-        "sgn": _real_only,
+        "abs sgn": lambda x: None,  # on real numbers they are exact
         "gelu": lambda x, approximate="none": _activation(_curve(approximate), x),
         "gelu_backward": lambda grad, x, approximate="none": _activation_backward(
             _curve(approximate), grad, x

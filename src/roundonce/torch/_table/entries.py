@@ -69,6 +69,7 @@ class Entry(NamedTuple):
     sparse: Summing | None = None  # the same, for a call with a sparse operand
     operator: str | None = None  # ours that does the same, as profiles name it
     stock: Stock = Stock.NOTHING
+    complex: Lowering | None = None  # stands for `kernel` and `whole`, in a call with a complex operand
 
 
 Table: TypeAlias = list[tuple[str, Entry]]

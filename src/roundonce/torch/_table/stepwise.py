@@ -3,6 +3,7 @@
 In all but the plain case, and for the other rules, autograd takes the same steps, to the same bits.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +18,8 @@ from roundonce._dispatch.settings import applying, current_settings
 from roundonce._modes.lowering import DECLINED
 from roundonce._ops.base.running import run
 from roundonce._ops.stepwise import WHOLE_POWER, Stepwise, StepwiseGrad, arrays_read, numbers_for, rules_for
-from roundonce.torch._dispatcher import is_observed, unseen
+from roundonce.torch._dispatcher import has_memory, is_observed, unseen
+from roundonce.torch._table import elementary
 from roundonce.torch._table.entries import Entry
 from roundonce.torch._table.operands import NARROW, Operand, as_arrays
 from roundonce.torch._whole import has_storage, may_take
@@ -113,8 +115,28 @@ def _plain_type(args: Sequence[Any]) -> torch.dtype | None:
     return first.dtype if is_alike and first.dtype in NARROW and _are_plain(*tensors) else None
 
 
+def _is_wide(args: Sequence[Any]) -> bool:
+    tensors = [each for each in args if isinstance(each, Tensor)]
+    is_dense = tensors and all(map(has_memory, tensors))
+    return bool(is_dense) and torch.result_type(args[0], args[-1]) is torch.float64
+
+
+@elementary.ours
+def _in_float64(formula: str, *args: Any) -> Tensor | None:
+    """Quotients and squares keep the gradients that they have always had."""
+    if formula in ("div", "reciprocal") or (formula == "power" and args[1] in (0, 1, 2)):
+        return None
+    if formula == "power" and args[1] == 0.5:
+        formula, args = "sqrt", args[:1]
+    return elementary.formula("pow" if args[1:] else formula, torch.float64, args)
+
+
 def _lowering(formula: str, proceed: Callable[..., Any], /, *args: Any) -> Any:
-    if (dtype := _plain_type(args)) is None or is_observed() or (formula == "power" and args[1] in (0, 1)):
+    if (dtype := _plain_type(args)) is None and _is_wide(args):
+        with contextlib.suppress(*DECLINED):
+            if (result := _in_float64(formula, *args)) is not None:
+                return result
+    if dtype is None or is_observed() or (formula == "power" and args[1] in (0, 1)):
         return proceed(*args)
     number, operands = 0.0, (1.0, *args) if formula == "reciprocal" else args
     if formula in ("power", "exponential"):
