@@ -102,7 +102,7 @@ def op_calls():
         internal(OptimiserStep)(x, x, None, None, x, (x[0, 0],) * 5, "sgd", ())
         internal(Draw)((x[0, 0],), ids[0], 5, "exponential", "float32")
         internal(DroppingAttention)(x, x, x, None, True, None, ids > 0, 1.5).sum().backward()
-        mean, rest, factor, _ = internal(ChannelStatistics)(x.detach(), 0, 1e-5)
+        mean, rest, factor, _ = map(torch.detach, internal(ChannelStatistics)(x, 0, 1e-5))
         internal(ChannelNorm)(x, x[0], None, mean, rest, factor, 0, 1e-5).sum().backward()
         internal(Rowwise)(*vars(vector_norm(x, 1, [0], "float32")).values())
         internal(NllLoss)(x, ids, None, 1, -100, "float32", "mean").backward()

@@ -48,6 +48,7 @@ CALLS = {
     "instance_norm": (lambda x, w, b: F.instance_norm(x, weight=w, bias=b), IMAGES),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, [5], w, b), [(4, 5), (5,), (5,)]),
     "rms_norm": (lambda x, w: F.rms_norm(x, [5], w, 1e-3), [(4, 5), (5,)]),
+    "linear": (lambda x, w, b: F.linear(F.linear(x, w).tanh(), w, b), [(2, 4, 5), (5, 5), (5,)]),
     "gelu": (F.gelu, ROWS),
     "silu": (lambda x: F.silu(x * 1, inplace=True), ROWS),
     "softmax": (lambda x: x.softmax(0), ROWS),

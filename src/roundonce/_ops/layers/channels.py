@@ -186,9 +186,15 @@ class ChannelNorm(Layer, counts_as="layer_norm"):
         evaluate(planner, _coefficients, outs, outs[0].shape, *arguments)
         _each_element(planner, _scaled, result, [self.x], coefficients)
 
+    def backward(self, grad: Array, wanted: tuple[str, ...]) -> "ChannelNormGrad":
+        statistics = self.mean, self.rest, self.factor
+        return ChannelNormGrad(
+            self.x, self.weight, self.bias, *statistics, self.groups, self.eps, grad, wanted
+        )
+
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
         own = tuple([name for name in wanted if name in ("x", "weight", "bias")])
-        gradients = ChannelNormGrad(*vars(self).values(), grads[0], own).by_name(on)
+        gradients = self.backward(grads[0], own).by_name(on)
         return {
             name: gradients[name] if name in own else on.zeros(shape_dtype(vars(self)[name]))
             for name in wanted
@@ -257,7 +263,9 @@ class ChannelNormGrad(Backward, LayerGrad, counts_as="layer_norm"):
     def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         order, unit = self.order(lambda view: view.strides), None
         x_grad, weight_grad, bias_grad = gradients = [
-            each and planner.empty(each.shape, BY_NAME[each.dtype], order if len(each.shape) > 1 else None)
+            planner.empty(each.shape, BY_NAME[each.dtype], order if len(each.shape) > 1 else None)
+            if each
+            else None
             for each in self.results()
         ]
         for each in self.arrays():

@@ -10,7 +10,7 @@ from torch import Tensor
 from roundonce._arrays.torch_private import are_transforms_active
 from roundonce._modes.lowering import require
 from roundonce._ops.base.running import run
-from roundonce._ops.layers.channels import ChannelNorm, ChannelNormGrad, ChannelStatistics
+from roundonce._ops.layers.channels import ChannelNorm, ChannelStatistics
 from roundonce._ops.layers.lengths import weight_norm
 from roundonce._ops.pointwise import pointwise
 from roundonce._ops.reductions import Mean
@@ -163,7 +163,7 @@ def _gradients(layer: ChannelNorm, grad: Tensor, like: Tensor, mask: Sequence[bo
     ones = torch.ones(layer.x.shape[1:2], dtype=like.dtype, device=like.device)
     layer = layer.replace(weight=ones if layer.weight is None else layer.weight, bias=ones)
     wanted = tuple([name for name, is_wanted in zip(("x", "weight", "bias"), mask, strict=True) if is_wanted])
-    return run(ChannelNormGrad(*vars(layer).values(), grad, wanted))
+    return run(layer.backward(grad, wanted))
 
 
 def _batch_norm_backward(

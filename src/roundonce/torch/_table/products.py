@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roundonce._arrays.torch_private import are_transforms_active, count_modes, reshape_without_base
+from roundonce._arrays.torch_private import are_transforms_active, count_modes
 from roundonce._modes.lowering import UncoveredError, require
 from roundonce._ops.base.operation import Operation
 from roundonce._ops.base.running import run
@@ -63,7 +63,7 @@ def _as_one_kernel(a: Tensor, b: Tensor) -> Tensor:
     left = a.permute(order).reshape(*batch, math.prod(extents[len(shared) : middle]), a.shape[-1])
     right = b.permute(order).reshape(*batch, b.shape[-2], math.prod(extents[middle:]))
     product = (torch.bmm if shared else torch.mm)(left, right).view(extents)
-    return reshape_without_base(product.permute([*map(order.index, range(rank + 2))]).contiguous(), shape)  # type: ignore[no-any-return]
+    return product.permute([*map(order.index, range(rank + 2))]).contiguous().view(shape)
 
 
 def _is_for_a_mode(a: Tensor, b: Tensor, add: Tensor | None = None) -> bool:
@@ -91,7 +91,7 @@ def _linear_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         if bias.shape == weight.shape[:1]:
             rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
             result = seen_by(REPRODUCIBLE, torch.addmm, bias, rows, weight.t())
-            return reshape_without_base(result, (*x.shape[:-1], len(weight)))
+            return result.view(*x.shape[:-1], len(weight))
     return _linear(x, weight, bias)
 
 

@@ -130,7 +130,7 @@ def _embedding_renorm(
     require(table.ndim == 2 and ids.dtype in INDICES, "it needs a matrix and indices of its rows")
     rows = ids.flatten().long()
     require(((rows >= -len(table)) & (rows < len(table))).all(), "an index is out of range")
-    rows = (rows % len(table)).unique()
+    rows = torch.unique(rows % len(table))
     shrunk = run(renorm(table[rows], float(order), [1], float(limit)))
     return (table.clone() if out is None else out).index_copy_(0, rows, shrunk)
 
