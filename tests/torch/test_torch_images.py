@@ -130,7 +130,7 @@ def test_transforms_and_second_derivatives_get_the_same_bits():
         result, *gradients = both_ways(function, x, theta)
         grad = (torch.arange(result.numel()) % 7 - 3).view(result.shape).float()
         assert_same_bits(torch.func.vjp(function, x, theta)[1](grad), tuple(gradients))
-        assert_same_bits(torch.vmap(function, (0, None))(x[None], theta)[0], result)
+        assert_same_bits(torch.vmap(function)(x[None], theta[None])[0], result)
         resize = partial(F.interpolate, size=(3, 4), mode="bilinear")
         assert torch.autograd.gradgradcheck(resize, x[:1, :1].double().requires_grad_(), fast_mode=True)
 
@@ -176,6 +176,23 @@ def test_rows_are_ranked_alike_a_few_at_a_time(monkeypatch, dtype):
             values, indices = x.sort(dim=2, descending=largest)
             assert_same_bits(tuple(x.topk(6, 2, largest)), (values[:, :, :6], indices[:, :, :6]))
         assert_same_bits(tuple(x.kthvalue(3, 2)), tuple(each[:, :, 2] for each in x.sort(dim=2)))
+
+
+def test_the_top_of_a_long_row_is_the_start_of_its_sort():
+    x = (normal(3, 5000) * 2).round().bfloat16()
+    x[0, [7, 4999]], x[1, -3], x[2] = math.nan, 99, x[2] * 0
+    with reproducible():
+        expected = tuple(each[:, :9] for each in x.sort(descending=True))
+        assert_same_bits(tuple(x.topk(9)), expected)
+        assert x[:0].topk(9).indices.shape == (0, 9)
+
+
+def test_the_nearest_element_is_copied_and_its_gradient_is_a_sum():
+    x = torch.full((1, 1, 4), -0.0, requires_grad=True)
+    with reproducible():
+        result = F.interpolate(x, 2)
+        result.backward(result.detach())
+    assert (result.signbit().all(), x.grad.signbit().any()) == (True, False)
 
 
 def test_bad_calls_get_pytorchs_errors():

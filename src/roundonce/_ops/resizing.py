@@ -111,8 +111,10 @@ def _between(mode: str, length: int, centres: Reals) -> _Table:
     return _Table((before.astype(np.int64)[:, None] + taps).clip(0, length - 1), np.stack(weights, 1))
 
 
-def _resample(planner: Planner, out: View, x: View, tables: Mapping[int, _Table]) -> None:
-    """Each of some axes has a table."""
+def _resample(
+    planner: Planner, out: View, x: View, tables: Mapping[int, _Table], is_copy: bool = False
+) -> None:
+    """Each of some axes has a table. A copy has one tap, and unlike a sum it keeps the sign of a zero."""
     out, x, rank = out.move_to_front([*tables]), x.move_to_front([*tables]), len(tables)
 
     def along(axis: int, table: NDArray[np.generic]) -> View:
@@ -126,7 +128,6 @@ def _resample(planner: Planner, out: View, x: View, tables: Mapping[int, _Table]
         for axis, (positions, weights) in enumerate(tables.values())
     ]
     taps = math.prod([line.positions.shape[-1] for line in lines])
-    is_copy = taps == 1 and not lines[0].weights
     x = x if is_copy else as_rows(planner, x, rank)
     for tile in tiles_of(out.shape[:rank], taps):
         target = cut(out, tile)
@@ -176,9 +177,11 @@ class Resize(Operation, counts_as="embedding_bag"):
     is_transposed: Flag
     dtype: Type
 
+    def _is_copy(self) -> bool:
+        return self.mode in NEAREST and not self.is_transposed
+
     def supported_as(self) -> str:
-        is_copy = self.mode in NEAREST and not self.is_transposed
-        return "embedding" if is_copy or not is_float(type_name(self.x)) else self.counts_as
+        return "embedding" if self._is_copy() or not is_float(type_name(self.x)) else self.counts_as
 
     def check(self, dtype: str) -> None:
         shape, rank, own = tuple(self.x.shape), len(self.size), type_name(self.x)
@@ -227,7 +230,7 @@ class Resize(Operation, counts_as="embedding_bag"):
         x, first = planner.apart_from_out(self.x), result.ndim - len(self.size)
         tables = {axis: self._table(axis, scale) for axis, scale in enumerate(self.scales, first)}
         if self.mode in NEAREST or not (self.antialias or x.dtype is UINT8):
-            _resample(planner, result, x, tables)
+            _resample(planner, result, x, tables, self._is_copy())
             return
         axes = sorted(
             [axis for axis in tables if x.shape[axis] != result.shape[axis]], reverse=not self.is_transposed

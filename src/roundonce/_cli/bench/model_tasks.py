@@ -97,7 +97,7 @@ def _load(task: Task) -> tuple[Any, torch.Tensor, torch.Tensor]:
         classifier = transformers.AutoModelForImageClassification.from_config(config)  # type: ignore[no-untyped-call]
         images = torch.randn(task.tokens, *_IMAGE).to(WAYS[task.way])
         return classifier.to(images.dtype), images, images[:1]
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         task.model, dtype=WAYS[task.way], trust_remote_code=False
     )
     words = model.get_input_embeddings().num_embeddings

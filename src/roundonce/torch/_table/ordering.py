@@ -18,6 +18,7 @@ from roundonce.torch._table.entries import kernels
 from roundonce.torch._table.operands import FLOATS, NARROW, at_least_float32, fused
 
 _AREA = 2**19  # elements that are ranked at a time
+_BLOCK = 128
 _MASKS = (torch.bool, torch.uint8)
 # Each returns one of its operands, or NaN, so only a zero's sign is left open.
 EXTREMES = (
@@ -65,12 +66,24 @@ def _in_parts(find: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tensor
     found = x.new_empty((*x.shape[:-1], count), dtype=torch.int64)
     axis = next(axis for axis, extent in enumerate(x.shape) if extent > 1)
     step = max(_AREA * x.size(axis) // x.numel(), 1)
-    for part, target in zip(x.split(step, axis), found.split(step, axis), strict=True):
+    for part, target in zip(torch.split(x, step, axis), torch.split(found, step, axis), strict=True):
         target.copy_(_in_parts(find, part, count))
     return found
 
 
+def _contenders(x: Tensor, count: int) -> Tensor:
+    """The largest elements lie in the blocks whose maxima are largest, or after the last block."""
+    end = x.size(-1) // _BLOCK * _BLOCK
+    blocks = _top(x.unfold(-1, _BLOCK, _BLOCK).amax(-1), count, True).sort().values
+    places = blocks.unsqueeze(-1) * _BLOCK + torch.arange(_BLOCK, device=x.device)
+    rest = torch.arange(end, x.size(-1), device=x.device).expand(*x.shape[:-1], -1)
+    return torch.cat([places.flatten(-2), rest], -1)
+
+
 def _top(x: Tensor, count: int, largest: bool) -> Tensor:
+    if largest and x.dtype in FLOATS and 0 < 4 * _BLOCK * count <= x.size(-1):
+        places = _contenders(x, count)
+        return places.gather(-1, _top(x.gather(-1, places), count, True))
     if x.dtype not in NARROW or x.shape[-1] >= 2**32:
         return _order(x, -1, largest)[..., :count]
     # With its index below its ordered bits, no element ties with another.
