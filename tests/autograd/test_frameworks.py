@@ -195,6 +195,19 @@ def test_a_formulas_gradients_are_the_same_in_every_framework(operator, framewor
     assert_all_same(framework, found, map(PyTorch.to_numpy, expected))
 
 
+@in_each(Paddle, Jax, operators=["layer_norm", "softmax"])
+def test_a_layers_second_derivative_is_the_same_in_every_framework(operator, framework):
+    def second(framework):
+        x, grad = (framework.array(np.float32(each)) for each in ([1, 2, 4], [3, -1, 2]))
+
+        def first(x):
+            return tuple(framework.pull_back(lambda x: (operator_named(operator)(x),), [x], [grad]))
+
+        return framework.pull_back(first, [x], [grad])
+
+    assert_all_same(framework, second(framework), map(PyTorch.to_numpy, second(PyTorch)))
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @in_each(PyTorch, Paddle, Jax, operators=["exp", "var"])
 def test_a_formula_says_which_derivatives_it_lacks(operator, framework):
