@@ -197,13 +197,14 @@ def test_torch_func_finds_the_gradient_that_autograd_does():
     assert_same_bits(torch.func.grad(total)(x).detach(), torch.autograd.grad(total(x), x)[0])
 
 
-def test_a_spectrogram_and_its_inverse():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_spectrogram_and_its_inverse(dtype):
     def there_and_back(x):
-        window = torch.hann_window(40, dtype=x.dtype)
-        spectra, again = (torch.stft(x, 40, 16, window=window, return_complex=True) for _ in range(2))
-        return spectra, torch.istft(again, 40, 16, window=window)
+        window = torch.hann_window(40, dtype=x.real.dtype)
+        spectra = torch.stft(x, 40, 16, window=window, return_complex=True)
+        return spectra, torch.istft(spectra, 40, 16, window=window, return_complex=x.is_complex())
 
-    assert_as_near_as_stock(there_and_back, normal(2, 300), 4)
+    assert_as_near_as_stock(there_and_back, normal(2, 300, dtype=dtype), 4)
 
 
 @pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett", "kaiser"])

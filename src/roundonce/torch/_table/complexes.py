@@ -112,6 +112,20 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return _with_vector(None, a.unsqueeze(0), b).squeeze(0).clone()
 
 
+def _by_parts(name: str, *args: Any, alpha: complex = 1) -> Tensor:
+    """For an operator that only moves and sums its complex arguments' elements."""
+    require(
+        not any(torch.is_tensor(each) and each.is_floating_point() for each in args), "an operand is real"
+    )
+    require(alpha == 1, "alpha is not 1, so multiply by it in a call of its own")
+    both = [
+        _pairs(each).unbind(-1) if torch.is_tensor(each) and each.is_complex() else [each] * 2
+        for each in args
+    ]
+    return torch.complex(*[getattr(torch.ops.aten, name)(*part) for part in zip(*both, strict=True)])
+
+
+_SUMMING_COPIES = ("index_add", "unfold_backward", "reflection_pad1d_backward")
 _LOWERINGS: dict[str, Lowering] = {
     **{name: partial(_applied, name) for name in ("mul", "exp", "log", "sqrt", "sgn")},
     "add": _add,
@@ -128,6 +142,7 @@ _LOWERINGS: dict[str, Lowering] = {
     **{"bmm": partial(_of_rank, 3, None), "baddbmm": partial(_of_rank, 3)},
     **{"mv": partial(_with_vector, None), "addmv": _with_vector},
     **{"dot": _dot, "vdot": lambda a, b: _dot(a.conj(), b)},
+    **{name: partial(_by_parts, name) for name in _SUMMING_COPIES},
     "matmul linear": lambda *_: None,  # PyTorch spells these out in the kernels above
 }
 TABLE = [
