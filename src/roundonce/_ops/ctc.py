@@ -168,7 +168,8 @@ class CtcLoss(_Ctc, counts_as="exp"):
         )
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
-        return {"scores": on.apply(CtcLossGrad(*vars(self).values(), grads[0]))}
+        fields = self.scores, self.states, self.lengths, self.ends, self.zero_infinity
+        return {"scores": on.apply(CtcLossGrad(*fields, grads[0]))}
 
 
 class CtcLossGrad(_Ctc, counts_as="exp"):

@@ -109,7 +109,8 @@ def _stages(planner: Planner, data: View, spare: View, sign: int) -> View:
     (_, rest, done), dtype = data.shape, data.dtype
     for radix in _radices(rest, dtype) or ():
         rest //= radix
-        _mix(planner, *(_shaped(each, 2 * radix, rest * done) for each in (spare, data)), sign)
+        out, terms = (_shaped(each, 2 * radix, rest * done) for each in (spare, data))
+        _mix(planner, out, terms, sign)
         if rest == 1:
             return spare
         twiddles = planner.table(_twiddles(radix, rest, sign, dtype)).insert(3)

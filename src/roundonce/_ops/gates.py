@@ -59,7 +59,7 @@ class Gates(Operation, counts_as="exp"):
 
     def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         shape, high, count = self.state.shape, self.state.dtype, 3 + self.is_lstm
-        results = [each and planner.empty(shape, high) for each in self.results()]
+        results = [planner.empty(shape, high) if each else None for each in self.results()]
         parts = [
             each.part(1, at * shape[1], shape[1]) for each in (self.given, self.held) for at in range(count)
         ]
