@@ -98,7 +98,9 @@ def _mix(planner: Planner, out: View, terms: View, sign: int) -> None:
     """Transform each column, which holds its real parts and then its imaginary ones."""
     radix, dtype = out.shape[0] // 2, out.dtype
     if dtype is FLOAT64 and radix <= _USUAL_RADIX[dtype]:  # exact products of float64 are dear
-        outs, lines = ([each.part(0, at, 1).permute((1,)) for at in range(2 * radix)] for each in (out, terms))
+        outs, lines = (
+            [each.part(0, at, 1).permute((1,)) for at in range(2 * radix)] for each in (out, terms)
+        )
         evaluate(planner, _butterfly, outs, out.shape[1:], *lines, working=dtype, sign=sign)
     else:
         planner.backend.matmul(Matmul(out, planner.table(_matrix(radix, sign, dtype)), terms.permute((1, 0))))
