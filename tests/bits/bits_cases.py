@@ -357,6 +357,15 @@ SPATIAL = {
     "embedding_renorm_": lambda d: torch.embedding_renorm_(d.constant(9, 19), d.ids(9, 6), 1.5, 2),
     "embedding_bag:frequency": lambda d: F.embedding_bag(*bags(d), scale_grad_by_freq=True),
     "_fused_adagrad_": lambda d: stepped(d, torch.optim.Adagrad, fused=True, lr_decay=0.1, weight_decay=0.1),
+    **each(torch.Tensor, ["cauchy_", "log_normal_"], lambda f, d: f(empty(d))),
+    "geometric_": lambda d: empty(d).geometric_(0.1),
+    "poisson": lambda d: torch.poisson(d.constant().nan_to_num().abs() * 16),
+    "binomial": lambda d: torch.binomial(d.constant().abs() * 64, d.constant().abs() % 1),
+    "_standard_gamma": lambda d: torch._standard_gamma(d.positive()),
+    "_sample_dirichlet": lambda d: torch._sample_dirichlet(d.constant().abs()),
+    "_dirichlet_grad": lambda d: torch._dirichlet_grad(
+        d.constant().abs() % 1, a := d.constant().abs(), a * 4
+    ),
     "ctc_loss": lambda d: F.ctc_loss(d(9, 3, 5), d.ids(4, 3, 3) + 1, [9, 7, 2], [3, 0, 3], 0, "none", True),
     "_fft_r2c": lambda d: [
         torch.view_as_real(torch.fft.rfft(transformed(d, 2, n), norm="ortho")) for n in (67, 400, 131)

@@ -8,8 +8,9 @@ import inspect
 import math
 from collections.abc import Callable
 
-from roundonce._core.dtypes import BOOL, INT64
-from roundonce._core.formulas import Value, as_float, column, function, log, where
+from roundonce._core.arguments import Shape
+from roundonce._core.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
+from roundonce._core.formulas import Value, as_float, at_most, column, function, log, where
 from roundonce._core.shape_dtype import ShapeDtype, type_name
 from roundonce._core.views import View
 from roundonce._ops.base.checks import check_float_result
@@ -17,21 +18,11 @@ from roundonce._ops.base.evaluating import PerRow, Shared, evaluate
 from roundonce._ops.base.kinds import Arrays, Count, Ids, Text, Type
 from roundonce._ops.base.operation import Operation
 from roundonce._ops.base.planner import Planner
+from roundonce._ops.distributions import IN_FLOAT64, mixed
 
-_GAMMA, _FIRST, _SECOND = (
-    each - 2**64 for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _WIDTH = 1024  # of the rows that elements are counted in
-
-
-def _mixed(state: Value) -> Value:
-    z = (state ^ state >> 30) * _FIRST
-    z = (z ^ z >> 27) * _SECOND
-    return z ^ z >> 31
-
-
-def _at_most(x: Value, limit: Value | float) -> Value:
-    return where(x > limit, limit, x)
+RARE = 2.0**-14  # 24 random bits may overstate a smaller probability by more than a thousandth
 
 
 def _unit(bits: Value) -> Value:
@@ -41,7 +32,7 @@ def _unit(bits: Value) -> Value:
 
 def _open_unit(bits: Value) -> Value:
     """Strictly between 0 and 1, in finer steps near 0."""
-    return _at_most((as_float(bits >> 33) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return at_most((as_float(bits >> 33) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def _normal(bits: Value, mean: Value, std: Value) -> Value:
@@ -50,24 +41,38 @@ def _normal(bits: Value, mean: Value, std: Value) -> Value:
     return mean + std * (function("sqrt", -2 * log(_open_unit(bits))) * function("cos", angle))
 
 
-DISTRIBUTIONS: dict[str, Callable[..., Value]] = {
+def _fine_bernoulli(bits: Value, p: Value) -> Value:
+    """The next 24 bits decide within the step that a rare `p` lies in."""
+    is_within = (p >= RARE) | (_unit(bits * 2**24) * 2.0**-24 < p - _unit(bits))
+    return where((_unit(bits) < p) & is_within, bits.like(1), 0)
+
+
+_IN_FLOAT32: dict[str, Callable[..., Value]] = {
     "bits": lambda bits, unused: bits,
     "bernoulli": lambda bits, p: where(_unit(bits) < p, bits.like(1), 0),
-    "uniform": lambda bits, low, span, top: _at_most(low + span * _unit(bits), top),
+    "fine_bernoulli": _fine_bernoulli,
+    "uniform": lambda bits, low, span, top: at_most(low + span * _unit(bits), top),
     "normal": _normal,
     "exponential": lambda bits, rate: -function("log1p", -_open_unit(bits)) / rate,
 }
-PARAMETER_COUNTS = {name: len(inspect.signature(body).parameters) - 1 for name, body in DISTRIBUTIONS.items()}
-FIXED_TYPES = {"bits": INT64.name, "bernoulli": BOOL.name}
+PARAMETER_COUNTS = {
+    name: len(inspect.signature(body).parameters) - 1 for name, body in (_IN_FLOAT32 | IN_FLOAT64).items()
+}
+FIXED_TYPES = {"bits": INT64.name, "bernoulli": BOOL.name, "fine_bernoulli": BOOL.name}
+
+
+def steps_type(distribution: str, dtype: str) -> DType:
+    return FLOAT32 if distribution in _IN_FLOAT32 and dtype != FLOAT64.name else FLOAT64
 
 
 def _drawn(key: Value, row: Value, *parameters: Value, distribution: str) -> Value:
     start = key + (row * _WIDTH + 1) * _GAMMA
-    return DISTRIBUTIONS[distribution](_mixed(start + column(key) * _GAMMA), *parameters)
+    body = (IN_FLOAT64 if parameters[0].dtype is FLOAT64 else _IN_FLOAT32)[distribution]
+    return body(mixed(start + column(key) * _GAMMA), *parameters)
 
 
 class Draw(Operation, counts_as="exp"):
-    """A vector of `count` numbers. The key and each parameter is an array with no axes."""
+    """A vector of `count` numbers. The key has no axes. Each parameter has none, or is such a vector."""
 
     parameters: Arrays
     key: Ids
@@ -76,14 +81,16 @@ class Draw(Operation, counts_as="exp"):
     dtype: Type
 
     is_linear = False
-    is_narrow = True
 
     def check(self, dtype: str) -> None:
         name, count = self.distribution, len(self.parameters)
         if PARAMETER_COUNTS.get(name) != count:
             raise ValueError(f"there is no distribution {name!r} of {count} parameters")
-        if any(each.shape for each in self.arrays()) or type_name(self.key) != INT64.name:
-            raise ValueError("the key must be one int64, and each parameter one number")
+        fits = all(tuple(each.shape) in ((), (self.count,)) for each in self.parameters)
+        if not fits or self.key.shape or type_name(self.key) != INT64.name:
+            raise ValueError(
+                "the key must be one int64, and each parameter one number or one for each element"
+            )
         if name not in FIXED_TYPES:
             check_float_result(name, dtype)
         elif dtype != FIXED_TYPES[name]:
@@ -94,19 +101,23 @@ class Draw(Operation, counts_as="exp"):
 
     def plan(self, planner: Planner, result: View) -> None:
         whole, rest = divmod(self.count, _WIDTH)
-        numbers, (step,) = planner.positions((whole + 1,), 0), result.strides
-        for first, rows, width in (0, whole, _WIDTH), (whole, 1, rest):
-            if rows * width:
-                start = result.part(0, first * _WIDTH, rows * width)
-                part = start.restride((rows, width), (_WIDTH * step, step))
-                counters = Shared(self.key, INT64), PerRow(numbers.part(0, first, rows), INT64)
-                parameters = map(Shared, self.parameters)
+        numbers, working = (
+            planner.positions((whole + 1,), 0),
+            steps_type(self.distribution, result.dtype.name),
+        )
+
+        def as_rows(vector: View, first: int, shape: Shape) -> View:
+            (step,) = vector.strides
+            return vector.part(0, first * _WIDTH, math.prod(shape)).restride(shape, (_WIDTH * step, step))
+
+        for first, shape in (0, (whole, _WIDTH)), (whole, (1, rest)):
+            if math.prod(shape):
+                counters = Shared(self.key, INT64), PerRow(numbers.part(0, first, shape[0]), INT64)
+                parameters = [
+                    as_rows(each, first, shape) if each.ndim else Shared(each, working)
+                    for each in self.parameters
+                ]
+                outs, name = [as_rows(result, first, shape)], self.distribution
                 evaluate(
-                    planner,
-                    _drawn,
-                    [part],
-                    part.shape,
-                    *counters,
-                    *parameters,
-                    distribution=self.distribution,
+                    planner, _drawn, outs, shape, *counters, *parameters, working=working, distribution=name
                 )

@@ -30,6 +30,7 @@ from roundonce._ops.pointwise import (
     losses,
     normal,
     polynomials,
+    samples,
 )
 
 _FAMILIES = (
@@ -43,6 +44,7 @@ _FAMILIES = (
     losses,
     normal,
     polynomials,
+    samples,
 )
 FORMULAS = {name: body for family in _FAMILIES for name, body in family.FORMULAS.items()}
 OPERAND_COUNTS = {name: len(inspect.signature(body).parameters) for name, body in FORMULAS.items()}

@@ -132,7 +132,7 @@ def _deviance(a: Value, x: Value) -> Value:
     return where(abs(s) < 1 / 3, near, where(u < math.inf, u - log(x / a), u))
 
 
-def _weight(a: Value, x: Value) -> Value:
+def poisson_mass(a: Value, x: Value) -> Value:
     """Return x**a exp(-x) / gamma(a + 1)."""
     far = exp(-a * _deviance(a, x) - _stirling_rest(a)) / sqrt(2 * math.pi * a)
     near = power(x, a) * exp(-0.5 * x) * exp(-0.5 * x) / exp(_lgamma_from_right(a + 1))
@@ -169,7 +169,7 @@ def _incomplete(a: Value, x: Value, is_upper: bool) -> Value:
     series += polynomial(eta, [-1 / 540, -1 / 288, 1 / 378]) / a
     bend = where(abs(eta) < 0.1, exp(-a * _deviance(a, x)) * series / sqrt(2 * math.pi * a), 0)
     far = 0.5 * erfc(sqrt(a * _deviance(a, x))) + where(is_right, bend, -bend)
-    share = where(is_usual, where(is_large, far, _weight(a, x) * where(is_right, upper, lower)), 0)
+    share = where(is_usual, where(is_large, far, poisson_mass(a, x) * where(is_right, upper, lower)), 0)
     is_right = (is_usual & is_right) | (~is_usual & (x > a))
     share = where(is_right if is_upper else ~is_right, share, 1 - share)
     share = where(by_series & (a < 1), _upper_of_small(a, x), share) if is_upper else share
@@ -179,7 +179,7 @@ def _incomplete(a: Value, x: Value, is_upper: bool) -> Value:
 
 def _density(change: Value, a: Value, x: Value) -> Value:
     at_zero = where(a < 1, math.inf, where(a > 1, 0, a * math.nan))
-    return change * where(x.equals(0), at_zero, _weight(a, x) * a / x)
+    return change * where(x.equals(0), at_zero, poisson_mass(a, x) * a / x)
 
 
 FORMULAS: dict[str, Body] = {

@@ -57,9 +57,10 @@ def _step(make: CaseGenerator) -> Case:
 
 def _distribution(make: CaseGenerator) -> Case:
     name = make.pick([*PARAMETER_COUNTS])
-    parameters = tuple([make.data(()) for _ in range(PARAMETER_COUNTS[name])])
     key = np.array(make.rng.integers(-(2**63), 2**63))
     count = make.pick([0, 1, 33, 70, *[1024, 2050] * (name in FIXED_TYPES)])
+    shapes = make.pick([(), (count,)]), *[()] * (PARAMETER_COUNTS[name] - 1)
+    parameters = tuple(map(make.data, shapes))
     return Case(_draw, (parameters, key, count, name, FIXED_TYPES.get(name, make.narrow_type())), {})
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from roundonce._modes.lowering import UncoveredError
 from roundonce.torch._table import casts
 from roundonce.torch._table.entries import kernels
-from roundonce.torch._table.operands import FLOATS, INTEGERS
+from roundonce.torch._table.operands import FLOATS, INTEGERS, fused
 
 
 def _counting(count: int) -> Tensor:
@@ -25,7 +25,7 @@ def _arange(start: float, end: float, step: float = 1, *, like: Tensor) -> Any:
     if like.dtype in INTEGERS:
         return None
     count = len(torch.arange(start, end, step, dtype=torch.float64, device="cpu"))  # which checks the bounds
-    return _rounded(_counting(count) * step + start, like)
+    return _rounded(fused("spaced", torch.float64, _counting(count), start, step), like)
 
 
 def _linspace(start: Any, end: Any, count: int, *, like: Tensor) -> Any:
@@ -36,11 +36,8 @@ def _linspace(start: Any, end: Any, count: int, *, like: Tensor) -> Any:
         start = start.item() if isinstance(start, Tensor) else start
         return like.new_full((1,), casts.settled(start, like.dtype))
     as_end = int if like.dtype in INTEGERS else float
-    start, end, places = as_end(start), as_end(end), _counting(count)
-    step = (end - start) / (count - 1)
-    return _rounded(
-        torch.where(places < count // 2, places * step + start, end - places.flip(0) * step), like
-    )
+    points = fused("spaced_between", torch.float64, _counting(count), as_end(start), as_end(end), count - 1)
+    return _rounded(points, like)
 
 
 TABLE = kernels(

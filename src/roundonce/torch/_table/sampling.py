@@ -1,6 +1,7 @@
 """Random numbers. Each call takes one key from PyTorch's CPU generator, and counts elements in C order."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,23 +12,25 @@ from roundonce._core.arguments import Shape
 from roundonce._core.dtypes import BY_NAME
 from roundonce._modes.lowering import require
 from roundonce._ops.base.running import run
-from roundonce._ops.draws import FIXED_TYPES, Draw
+from roundonce._ops.draws import FIXED_TYPES, RARE, Draw, steps_type
 from roundonce._ops.scans import Cumsum
+from roundonce.torch._table.casts import converted
 from roundonce.torch._table.entries import kernels
 from roundonce.torch._table.operands import (
     FLOATS,
     INTEGERS,
     Operand,
+    float_name,
     fused,
     narrow_name,
     number,
     placed,
 )
 from roundonce.torch._table.ordering import largest_first
+from roundonce.torch._table.routing import composed
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 _WIDE_RANGE = 2**33  # in a narrower one, a remainder favours no number by more than 2**-30
-_RARE = 2.0**-14  # 24 random bits may overstate a smaller probability by more than a thousandth
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -46,7 +49,7 @@ def _next_key(device: torch.device, generator: Generator | None) -> Tensor:
 
 def drawn(
     distribution: str,
-    parameters: tuple[float, ...],
+    parameters: tuple[Operand, ...],
     shape: Shape,
     device: torch.device,
     generator: Generator | Tensor | None = None,
@@ -54,10 +57,13 @@ def drawn(
     out: Tensor | None = None,
 ) -> Tensor:
     """`out` is filled if that takes no copy. A call that draws more than once gives a key for `generator`."""
-    name = FIXED_TYPES.get(distribution) or narrow_name(dtype)
+    name = FIXED_TYPES.get(distribution) or float_name(dtype)
     key = generator if isinstance(generator, Tensor) else _next_key(device, generator)
-    arrays = tuple([number(each, device, place) for place, each in enumerate(parameters)])
-    draw = Draw(arrays, placed(key, device), math.prod(shape), distribution, name)
+    working, arrays = getattr(torch, steps_type(distribution, name).name), []
+    for place, each in enumerate(parameters):
+        array = placed(each, device) if isinstance(each, Tensor) else number(each, device, place, working)
+        arrays.append(array.expand(shape).reshape(-1) if array.ndim else array)
+    draw = Draw(tuple(arrays), placed(key, device), math.prod(shape), distribution, name)
     if out is not None and out.is_contiguous():
         run(draw, out.view(-1))
         return out
@@ -65,18 +71,12 @@ def drawn(
     return reshape_without_base(run(draw), shape)  # type: ignore[no-any-return]
 
 
-def _bits(like: Tensor, generator: Generator | Tensor | None) -> Tensor:
-    return drawn("bits", (0,), like.shape, like.device, generator)
-
-
 def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = None, out: Any = None) -> Tensor:
     require(x.dtype in FLOATS and low <= high <= low + torch.finfo(x.dtype).max, "the range is not valid")
     # Rounding must not reach the open end of the range.
-    if x.dtype is torch.float64:
-        units = (_bits(x, generator) >> 11 & 2**53 - 1).double() * 2.0**-53
-        values = units * (high - low) + low
-        return values.masked_fill_(values >= high, math.nextafter(high, low))
-    ends = torch.tensor([high, low], dtype=torch.float32, device="cpu").to(x.dtype)
+    ends = torch.tensor([high, low], dtype=torch.promote_types(x.dtype, torch.float32), device="cpu").to(
+        x.dtype
+    )
     top = ends[0].nextafter(ends[1]).item()
     return drawn("uniform", (low, high - low, top), x.shape, x.device, generator, x.dtype, out)
 
@@ -90,7 +90,8 @@ def _normal_about(mean: Operand, std: Operand = 1, *, generator: Generator | Non
     require((torch.as_tensor(std) >= 0).all(), "std is negative")
     tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
     shape = torch.broadcast_shapes(*[each.shape for each in tensors])  # type: ignore[no-untyped-call]
-    noise = drawn("normal", (0, 1), shape, tensors[0].device, generator)
+    working = torch.promote_types(tensors[0].dtype, torch.float32)
+    noise = drawn("normal", (0, 1), shape, tensors[0].device, generator, working)
     return fused("add", tensors[0].dtype, mean, noise, std)
 
 
@@ -103,17 +104,54 @@ def _bernoulli(x: Tensor, p: Operand | None = None, *, generator: Generator | No
     p = x if p is None else p
     if not isinstance(p, Tensor):
         require(0 <= p <= 1, "p is not a probability")
-        if not 0 < p < _RARE:
+        if not 0 < p < RARE:
             return drawn("bernoulli", (p,), x.shape, x.device, generator).to(x.dtype)
         p = number(p, x.device, 0)
     key = _next_key(x.device, generator)
     require(p.dtype in FLOATS and ((p >= 0) & (p <= 1)).all(), "p is not a probability")
-    p, units = placed(p, x.device, torch.float32), drawn("uniform", (0, 1, 1), x.shape, x.device, key)
-    hits = units < p
-    if (hits & (p < _RARE)).any():  # the next 24 bits decide within the step that p lies in
-        finer = (_bits(x, key) >> 16 & 2**24 - 1).float() * 2.0**-48
-        hits &= (p >= _RARE) | (finer < p - units)
-    return hits.to(x.dtype)
+    require(torch.broadcast_shapes(p.shape, x.shape) == x.shape, "p does not fit")  # type: ignore[no-untyped-call]
+    return drawn("fine_bernoulli", (p.float(),), x.shape, x.device, key).to(x.dtype)
+
+
+def _spread_about(
+    name: str, x: Tensor, middle: float | None = None, width: float | None = None, *, generator: Any = None
+) -> Tensor:
+    defaults = (1, 2) if name == "log_normal" else (0, 1)
+    middle, width = defaults[0] if middle is None else middle, defaults[1] if width is None else width
+    require(width > 0, "the scale is not positive")
+    return drawn(name, (middle, width), x.shape, x.device, generator, x.dtype)
+
+
+def _geometric(x: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
+    require(0 < p < 1 and x.dtype is not torch.bool, "p is not strictly between 0 and 1")
+    dtype = torch.float64 if x.dtype in INTEGERS else x.dtype
+    return converted(drawn("geometric", (p,), x.shape, x.device, generator, dtype), x.dtype)
+
+
+def _gamma(shapes: Tensor, generator: Generator | None = None) -> Tensor:
+    float_name(shapes.dtype)
+    least = torch.finfo(shapes.dtype).tiny
+    return drawn("gamma", (shapes, least), shapes.shape, shapes.device, generator, shapes.dtype)
+
+
+@composed
+def _dirichlet(shapes: Tensor, generator: Generator | None = None) -> Tensor:
+    """The gamma variables of small shapes might all underflow, so it takes their logarithms."""
+    float_name(shapes.dtype)
+    logarithms = drawn("log_gamma", (shapes,), shapes.shape, shapes.device, generator, torch.float64)
+    limits = torch.finfo(shapes.dtype)
+    return logarithms.softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2).to(shapes.dtype)
+
+
+def _poisson(rates: Tensor, generator: Generator | None = None) -> Tensor:
+    require(rates.dtype in FLOATS and (rates >= 0).all(), "a rate is negative, or no float")
+    return drawn("poisson", (rates,), rates.shape, rates.device, generator, rates.dtype)
+
+
+def _binomial(counts: Tensor, p: Tensor, generator: Generator | None = None) -> Tensor:
+    float_name(counts.dtype, p)
+    require(torch.broadcast_shapes(counts.shape, p.shape) == counts.shape, "p does not fit")  # type: ignore[no-untyped-call]
+    return drawn("binomial", (counts, p), counts.shape, counts.device, generator, counts.dtype)
 
 
 def _evenly_below(count: int, like: Tensor, generator: Generator | None) -> Tensor:
@@ -215,6 +253,14 @@ TABLE = kernels(
         "bernoulli_": lambda x, p=0.5, generator=None: _bernoulli(x, p, generator=generator),
         "bernoulli.float_out": lambda x, p=0.5, generator=None: _bernoulli(x, p, generator=generator),
         "bernoulli": _bernoulli,
+        **{name: partial(_spread_about, name) for name in ("cauchy", "log_normal")},
+        "geometric": _geometric,
+        "_standard_gamma": _gamma,
+        "_standard_gamma_grad": lambda shapes, x: fused("gamma_slope", x.dtype, shapes, x),
+        "_sample_dirichlet": _dirichlet,
+        "_dirichlet_grad": lambda x, shapes, totals: fused("dirichlet_slope", x.dtype, x, shapes, totals),
+        "poisson": _poisson,
+        "binomial": _binomial,
         "random": _integers,
         "randperm": _permutation,
         "multinomial": _multinomial,
