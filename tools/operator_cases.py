@@ -33,6 +33,14 @@ def test_every_kernel_for_a_product_in_float32():
     assert_exact(ro.matmul(a, b.T)[:4], expected)
 
 
+def test_every_kernel_for_a_depthwise_convolution():
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((*shape, 3), np.float32) for shape in [(1, 19, 5), (19, 1, 3)])
+    with ro.use(backend="reference"):
+        expected = ro.conv(x, weight, padding=1, groups=19)
+    assert_exact(ro.conv(x, weight, padding=1, groups=19), expected)
+
+
 def test_every_kernel_module_was_reached():
     """This runs last, and fails if the cases that were chosen leave out a family of kernels."""
     folder = Path(kernels.__file__).parent
