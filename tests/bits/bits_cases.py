@@ -174,6 +174,7 @@ ARITHMETIC = {
     "lerp:number": lambda d: torch.lerp(d(), d(), 0.3),
     "to": lambda d: [d().to(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)],
     "arange": lambda d: (torch.arange(0.1, 40, 0.3, dtype=d.dtype), torch.arange(300.5, dtype=d.dtype)),
+    "logspace": lambda d: torch.logspace(-3.1, 4, 301, dtype=d.dtype),
     "linspace": lambda d: torch.linspace(-0.1, 40, 301, dtype=d.dtype),
 }
 

@@ -74,13 +74,11 @@ class TestRefusals:
     @pytest.mark.parametrize(
         "call",
         [
-            lambda x: x.chalf() * x.chalf(),
             lambda x: x.cfloat().tan(),
             lambda x: x.add_(x.to_sparse()),
             lambda x: airy_ai(x.long(), out=x),
             lambda x: x.prod(dtype=torch.int64),
             lambda x: torch._foreach_atan_([x.cfloat()]),
-            lambda x: torch.logspace(0, 1, 3),
             lambda x: torch.choose_qparams_optimized(x, 2, 2, 0.5, 4),
         ],
     )

@@ -12,7 +12,7 @@ import torch
 from torch import special
 from torch.nn import functional as F
 
-from roundonce.torch import reproducible
+from roundonce.torch import paused, reproducible
 
 EDGES = [0, 1, 0.5, 2, 3, 8, 10, 1e-300, math.inf, math.nan]
 COUNT = 40
@@ -185,3 +185,41 @@ def test_float64(stock, name):
                 # A difference quotient may need many more bits.
                 errors = (units_off(name, place, row, ours, precision) for precision in (200, 1300))
                 assert any(error <= 8 for error in errors), (place, row, ours, theirs)
+
+
+def stepped(x):
+    weight = x.detach().clone().requires_grad_()
+    weight.grad = x.detach().flip(0)
+    torch.optim.AdamW([weight], fused=True).step()
+    return weight.detach() * x
+
+
+def of_every_degree(x):
+    names = [name for name in dir(special) if "_polynomial_" in name and "shifted" not in name]
+    names.append("shifted_chebyshev_polynomial_u")
+    degrees = torch.arange(-1, 7)[:, None, None]
+    return torch.stack([getattr(special, name)(x.detach(), degrees) for name in names]) * x
+
+
+OTHERS = {
+    "softmax": lambda x: x.softmax(0) + x.log_softmax(1) + x.logsumexp(0) + x.logsumexp((0, 1), True),
+    "activations": lambda x: F.gelu(x) + F.silu(x) + F.mse_loss(x, x.tanh()),
+    "powers": lambda x: x.abs() ** 0.5 + x.abs() ** 1.3 + 2**x + torch.logspace(-1, 1, 4, dtype=x.dtype),
+    "remainders": lambda x: x % -0.3 + x.fmod(0.3) + x.detach() // 0.3 + x.div(0.3, rounding_mode="trunc"),
+    "parts": lambda x: x.frexp()[0].ldexp(x.frexp()[1] + 9) + x.round(decimals=2) + x.lerp(x * x, 0.3),
+    "fused Adam": stepped,
+    "polynomials": of_every_degree,
+}
+
+
+@pytest.mark.usefixtures("stock")
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_calls_in_float64(name):
+    def outcome():
+        result = OTHERS[name](x)
+        return result, *torch.autograd.grad(result.square().sum(), x)
+
+    x = torch.from_numpy(np.random.default_rng(0).normal(size=(3, 4))).requires_grad_()
+    found = outcome()
+    with paused():
+        torch.testing.assert_close(found, outcome(), rtol=1e-13, atol=1e-14)

@@ -37,7 +37,8 @@ def ours(function: Lowering) -> Lowering:
 
 
 def formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
-    return applied(pointwise(name, as_arrays(operands, dtype), float_name(dtype), numbers))
+    result = float_name(dtype)  # before any operand is cast
+    return applied(pointwise(name, as_arrays(operands, dtype), result, numbers))
 
 
 def of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering:

@@ -40,10 +40,16 @@ def _linspace(start: Any, end: Any, count: int, *, like: Tensor) -> Any:
     return _rounded(points, like)
 
 
+def _logspace(start: Any, end: Any, count: int, base: float = 10, *, like: Tensor) -> Any:
+    exponents = _linspace(start, end, count, like=torch.empty(0, dtype=torch.float64, device="cpu"))
+    return None if exponents is None else _rounded(fused("pow", torch.float64, base, exponents), like)
+
+
 TABLE = kernels(
     {
         "arange.start_out": _arange,
         "arange.out": lambda end, *, like: _arange(0, end, like=like),
         "linspace": _linspace,
+        "logspace": _logspace,
     }
 )

@@ -34,6 +34,7 @@ from roundonce.torch._table.operands import (
     narrow_name,
     replayed,
 )
+from roundonce.torch._table.routing import composed
 from roundonce.torch._table.taking import recorded
 from roundonce.torch._whole import applied, is_traced_or_wrapped
 
@@ -135,8 +136,16 @@ def _embedding_renorm(
     return (table.clone() if out is None else out).index_copy_(0, rows, shrunk)
 
 
+@composed
+def _wide_logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    shift = (x.amax(axes, True) if x.numel() else x.sum(axes, True)).nan_to_num(0, 0, 0)
+    return (x - shift).exp().sum(axes, keepdim).log() + (shift if keepdim else shift.squeeze(axes))
+
+
 def _logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Any:
     x, axes = as_floats(x), axes_of(x, dim)
+    if x.dtype is torch.float64:
+        return _wide_logsumexp(x, axes, keepdim)
     narrow_name(x.dtype)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = x.permute([*kept, *axes]).unsqueeze(-1).flatten(len(kept))

@@ -27,7 +27,7 @@ def _polygamma(order: int, x: Tensor) -> Tensor:
 
 def _mvlgamma(x: Tensor, p: int) -> Tensor:
     require(p >= 1 and x.dtype is not torch.bool, "p is below 1, or the input holds bools")
-    x = as_floats(x)
+    float_name((x := as_floats(x)).dtype)
     steps = torch.arange(p, dtype=torch.float64, device=x.device) / 2
     terms = (x.double().unsqueeze(-1) - steps).lgamma()
     return (terms.sum(-1) + p * (p - 1) / 4 * 1.1447298858494002).to(x.dtype)  # log(π)
@@ -50,10 +50,16 @@ def _round(x: Tensor, *, decimals: int) -> Tensor | None:
     return fused("round_to_parts" if decimals > 0 else "round_to_multiples", x.dtype, x, scale)
 
 
+def _of_floats(name: str, x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor:
+    if name not in ("atan2", "zeta"):  # only these promote integers
+        float_name(torch.result_type(x, y))
+    return of_two(name, x, y, out=out)
+
+
 def _by_second(name: str, x: Operand, y: Operand, *, out: Tensor | None = None) -> Tensor | None:
     """There is no derivative by the first operand. PyTorch is left to record that, and to say so."""
     is_tracked = torch.is_grad_enabled() and getattr(x, "requires_grad", False)
-    return None if is_tracked else of_two(name, x, y, out=out)
+    return None if is_tracked else _of_floats(name, x, y, out=out)
 
 
 TABLE = [
@@ -62,7 +68,7 @@ TABLE = [
             **{name: of_one(partial(tuple, [name])) for name in _PLAIN.split()},
             **{f"special_{name}": of_one(partial(tuple, [name])) for name in _SPECIAL},
             **{f"special_modified_bessel_{name}": of_one(partial(tuple, [name])) for name in ("i0", "i1")},
-            **{name: ours(partial(of_two, name)) for name in _OF_TWO.split()},
+            **{name: ours(partial(_of_floats, name)) for name in _OF_TWO.split()},
             **{name: ours(partial(_by_second, name)) for name in ("igamma", "igammac")},
             "special_xlog1py": ours(partial(of_two, "xlog1py")),
             "special_zeta": ours(partial(_by_second, "zeta")),
