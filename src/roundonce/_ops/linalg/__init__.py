@@ -4,7 +4,7 @@ A vector is a matrix of one row, and pivots are floats that count from 0.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from roundonce._core import capture
@@ -29,7 +29,7 @@ class Routine(NamedTuple):
 
     arrays: str  # one after a `?` may be left out
     options: int
-    results: Callable[..., str | Sequence[Shape]]  # of the options, and then the extents by name
+    results: str | Callable[..., str | Sequence[Shape]]  # given the options, and the extents by name
     plan: Callable[..., Any]
     gradient: Callable[..., gradients.Found] | None = None
 
@@ -70,24 +70,20 @@ def _of_factors(plan: Callable[..., Any], place: int = 0) -> Callable[..., Any]:
     return run
 
 
-def _always(shapes: str) -> Callable[..., str]:
-    return lambda *options, **extents: shapes
-
-
 ROUTINES = {
-    "triangles": Routine("mn", 4, _always("mn"), elimination.triangles, gradients.triangles),
+    "triangles": Routine("mn", 4, "mn", elimination.triangles, gradients.triangles),
     "placed": Routine("mn", 4, lambda *place, **_: [place[:2]], _placed, gradients.placed),
-    "permute": Routine("mn 1p", 1, _always("mn"), elimination.permute, gradients.permute),
-    "cross": Routine("13 13", 0, _always("13"), _cross, gradients.cross),
-    "substitute": Routine("mn mm", 2, _always("mn"), elimination.substitute, gradients.substitute),
-    "cholesky": Routine("mm", 0, _always("mm"), elimination.cholesky, gradients.cholesky),
-    "lu": Routine("mn", 1, _always("mn 1k"), elimination.lu, gradients.lu),
-    "solve": Routine("mn mm mm ?1m", 1, _always("mn"), _of_factors(elimination.solve, 1), gradients.solve),
-    "det": Routine("mm mm 1m", 0, _always("11"), _of_factors(elimination.det), gradients.det),
-    "slogdet": Routine("mm mm 1m", 0, _always("11 11"), _of_factors(elimination.slogdet), gradients.slogdet),
-    "nonsingular": Routine("mm", 0, _always("mm"), elimination.nonsingular),
+    "permute": Routine("mn 1p", 1, "mn", elimination.permute, gradients.permute),
+    "cross": Routine("13 13", 0, "13", _cross, gradients.cross),
+    "substitute": Routine("mn mm", 2, "mn", elimination.substitute, gradients.substitute),
+    "cholesky": Routine("mm", 0, "mm", elimination.cholesky, gradients.cholesky),
+    "lu": Routine("mn", 1, "mn 1k", elimination.lu, gradients.lu),
+    "solve": Routine("mn mm mm ?1m", 1, "mn", _of_factors(elimination.solve, 1), gradients.solve),
+    "det": Routine("mm mm 1m", 0, "11", _of_factors(elimination.det), gradients.det),
+    "slogdet": Routine("mm mm 1m", 0, "11 11", _of_factors(elimination.slogdet), gradients.slogdet),
+    "nonsingular": Routine("mm", 0, "mm", elimination.nonsingular),
     "qr": Routine("mn", 1, lambda q, m, n, k: [(m, q), (max(q, k), n)], _qr, gradients.qr),
-    "geqrf": Routine("mn", 0, _always("mn 1k"), _geqrf),
+    "geqrf": Routine("mn", 0, "mn 1k", _geqrf),
     "eigh": Routine("mm", 1, lambda vectors, **_: "1m mm" if vectors else "1m", spectra.eigh, gradients.eigh),
     "svd": Routine(
         "mn",
@@ -96,9 +92,9 @@ ROUTINES = {
         spectra.svd,
         gradients.svd,
     ),
-    "pinv": Routine("mn 12", 1, _always("nm"), spectra.pseudoinverse, gradients.pinv),
-    "lstsq": Routine("mr mn 12", 0, _always("nr 1k"), spectra.least_squares, gradients.lstsq),
-    "exp": Routine("mm", 1, _always("mm"), spectra.exponential, gradients.exp),
+    "pinv": Routine("mn 12", 1, "nm", spectra.pseudoinverse, gradients.pinv),
+    "lstsq": Routine("mr mn 12", 0, "nr 1k", spectra.least_squares, gradients.lstsq),
+    "exp": Routine("mm", 1, "mm", spectra.exponential, gradients.exp),
 }
 
 
@@ -155,7 +151,8 @@ class Linalg(Operation, counts_as="norm"):
     def results(self, rows: int = 0) -> tuple[ShapeDtype | None, ...]:
         extents, first = self._extents(), self.matrices[0]
         named = {letter: extent for letter, extent in extents.items() if letter.isalpha()}
-        shapes = ROUTINES[self.routine].results(*self._options(), **named)
+        rule = ROUTINES[self.routine].results
+        shapes = rule if isinstance(rule, str) else rule(*self._options(), **named)
         if isinstance(shapes, str):
             shapes = [tuple([extents[letter] for letter in each]) for each in shapes.split()]
         found = [ShapeDtype((*first.shape[:-2], *each), type_name(first)) for each in shapes]
@@ -168,7 +165,7 @@ class Linalg(Operation, counts_as="norm"):
     def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         routine, order = ROUTINES[self.routine], self.order(lambda view: view.strides)
         results = tuple(
-            [each and planner.empty(each.shape, BY_NAME[dtype], order) for each in self.results()]
+            [planner.empty(each.shape, BY_NAME[dtype], order) if each else None for each in self.results()]
         )
         views = [*self.matrices, *filter(None, results)]
         if max(each.size * min(each.shape[-2:]) for each in views) > _MOST_REPLAYED:
@@ -191,6 +188,11 @@ class Linalg(Operation, counts_as="norm"):
         found = rule(algebra, grads, *self.matrices, *self._options())
         # What a rule does not reach, such as pivots, has no gradient.
         return {name: next(found, None) for name in names[: max(map(names.index, wanted)) + 1]}
+
+    def jvp(self, on: Framework, tangents: Mapping[str, Array]) -> Any:
+        raise NotImplementedError(
+            "linear algebra has no forward-mode derivative; use a gradient, as jacrev does"
+        )
 
     def vmap(self, batch: Batch) -> Any:
         return batch.together(self)

@@ -87,7 +87,7 @@ class Stack:
 
     def set_product(self, a: "Stack", b: "Stack", add: "Stack | None" = None) -> "Stack":
         if self.view.size:
-            self.planner.backend.matmul(Matmul(self.view, a.view, b.t.view, add and add.view))
+            self.planner.backend.matmul(Matmul(self.view, a.view, b.t.view, add.view if add else None))
         return self
 
     def times(self, other: "Stack", add: "Stack | None" = None) -> "Stack":
@@ -104,7 +104,9 @@ class Stack:
     def sums(self, dtype: DType = FLOAT64, factor: "Stack | None" = None) -> "Stack":
         """Return a column of the rows' sums."""
         result = self.new(self.rows, 1, dtype)
-        self.planner.backend.reduce(Reduce(result.view.permute((0, 1)), self.view, 1, factor and factor.view))
+        self.planner.backend.reduce(
+            Reduce(result.view.permute((0, 1)), self.view, 1, factor.view if factor else None)
+        )
         return result
 
     def norm(self) -> "Stack":

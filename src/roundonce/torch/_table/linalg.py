@@ -89,6 +89,7 @@ def _cholesky(a: Tensor, upper: bool, name: str) -> _Results:
 def _cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
     _check(factor, b, is_square=True)
     lower = _turned(factor, upper)
+    # Only the gradient reads the whole matrix.
     a = _on.product(lower, lower.mT) if lower.requires_grad or is_within_transform() else lower
     return _on("solve", _together(b, a, lower.detach()), False)
 
@@ -126,7 +127,8 @@ def _lu_unpack(
 
 
 def _lu(a: Tensor, *, pivot: bool = True) -> _Results:
-    return _lu_unpack(*_lu_factor(a, pivot=pivot)[:2], unpack_pivots=pivot)
+    factors, pivots, _ = _lu_factor(a, pivot=pivot)
+    return _lu_unpack(factors, pivots, unpack_pivots=pivot)
 
 
 def _lu_solve(
@@ -214,6 +216,7 @@ def _eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> _Results:
 
 
 def _check_converged(values: Tensor) -> None:
+    """Raise PyTorch's error for a matrix that is not finite, whose code in LAPACK is -4."""
     is_nan = values.detach().isnan().any(-1)
     torch.ops.aten._linalg_check_errors(is_nan.int() * -4, "linalg.svd", is_matrix=is_nan.ndim == 0)
 
