@@ -222,6 +222,8 @@ ACTIVATIONS = {
     "softplus:beta": lambda d: F.softplus(d(), 1.7, 5),
     "glu": lambda d: F.glu(d(), 0),
     "prelu": lambda d: F.prelu(d(), d(67)),
+    "gelu:twice": lambda d: twice(F.gelu, d()),
+    "softmax:twice": lambda d: [twice(lambda x, f=f: f(x, 1) * x, d()) for f in (F.softmax, F.log_softmax)],
     "silu:twice": lambda d: twice(F.silu, d()),
     "threshold": lambda d: F.threshold(d(), 0.3, -0.7),
 }

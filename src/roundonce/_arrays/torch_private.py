@@ -299,6 +299,7 @@ def stashed(key: str) -> Any:
     return _get_stashed(key)[0] if _is_stashed(key) else None
 
 
+check_linalg_info = _needed("torch._linalg_check_errors", "linear algebra under reproducible")
 # The compiler's hook on new frames, which this returns as it sets another.
 swap_frame_hook = _needed("torch._C._dynamo.eval_frame.set_eval_frame", "patch, watch and reproducible")
 

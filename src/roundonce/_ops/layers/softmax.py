@@ -15,7 +15,6 @@ from roundonce._ops.base.operation import Framework, Gradients, Operation
 from roundonce._ops.base.planner import Planner
 from roundonce._ops.layers.derivatives import Layer, LayerGrad
 from roundonce._ops.layers.rowwise import ROW_FORMULAS, RowFormula, Rowwise, rowwise
-from roundonce._ops.pointwise.arithmetic import ON_ROWS
 
 
 def unless_masked(x: Value, value: Value) -> Value:
@@ -58,20 +57,6 @@ _VALUES: dict[str, Body] = {
     "logsumexp": _log_of_total,
 }
 ROW_FORMULAS.update({layer: _as_rows(layer, value) for layer, value in _VALUES.items()})
-# Frameworks take these gradients from the result `y`. Here `x` is the result's gradient.
-ROW_FORMULAS["softmax_backward"] = RowFormula(
-    lambda x, y: ON_ROWS["softmax_backward"](x, y),
-    lambda grad, x, y: {
-        "x": y * (grad - row_sum(grad * y)),
-        "y": grad * (x - row_sum(x * y)) - x * row_sum(grad * y),
-    },
-    "softmax",
-)
-ROW_FORMULAS["log_softmax_backward"] = RowFormula(
-    lambda x, y: ON_ROWS["log_softmax_backward"](x, y),
-    lambda grad, x, y: {"x": grad - row_sum(grad * exp(y)), "y": -(grad * exp(y)) * row_sum(x)},
-    "log_softmax",
-)
 
 
 class _AlongAxis(Operation):

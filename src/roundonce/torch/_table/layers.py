@@ -1,27 +1,24 @@
 """The layers that are taken whole, since their parts vary by device, or their derivatives by release."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundonce._arrays.torch_private import are_transforms_active, count_modes, is_within_transform
-from roundonce._core.arguments import Shape, as_axis, as_choice
+from roundonce._core.arguments import Shape
 from roundonce._modes.lowering import Lowering, UncoveredError, require
-from roundonce._ops.base.operation import Operation
-from roundonce._ops.layers.activations import Gelu, Silu
+from roundonce._ops.layers.activations import Silu
 from roundonce._ops.layers.attention import Attention
 from roundonce._ops.layers.dropping import DroppingAttention
 from roundonce._ops.layers.norms import LayerNorm, RmsNorm
-from roundonce._ops.layers.rowwise import rowwise
 from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
-from roundonce.torch._table.entries import Entry, entries, overloads, whole
+from roundonce.torch._table.entries import Entry, entries, whole
 from roundonce.torch._table.operands import NARROW, float_name, narrow_name
 from roundonce.torch._table.sampling import dropout_mask
 from roundonce.torch._table.taking import taken
-from roundonce.torch._whole import applied, is_traced_or_wrapped, is_tracked, laid_out_as_query
+from roundonce.torch._whole import is_traced_or_wrapped, is_tracked, laid_out_as_query
 
 _attend, _attend_dropping = taken(Attention), taken(DroppingAttention)
 
@@ -91,31 +88,16 @@ def _dropout(x: Tensor, p: float, train: bool) -> Any:
     return seen_by(REPRODUCIBLE, torch.native_dropout, x, p, True)[0] if train and p else x
 
 
-def _is_left_to_its_kernel(*tensors: Tensor) -> bool:
-    is_narrow = all(each.dtype in NARROW for each in tensors)
-    return not is_narrow or is_traced_or_wrapped(*tensors) or is_within_transform()
+_by_silu = taken(lambda x: Silu(x, "silu"))
 
 
-def _activation(define: Callable[[Tensor, str], Operation]) -> Lowering:
-    take = taken(define)
-
-    def function(x: Tensor, *, approximate: str = "none", out: Tensor | None = None) -> Any:
-        if _is_left_to_its_kernel(x) or (out is not None and not is_tracked(x)):
-            return None
-        return take(x if out is None else x.clone(), approximate)  # the gradient reads it
-
-    return function
-
-
-def _softmax_backward(formula: str, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Any:
-    """This is here for its own derivatives."""
-    if not is_tracked(grad, y) or _is_left_to_its_kernel(grad, y) or grad.shape != y.shape:
+def _silu(x: Tensor, *, out: Tensor | None = None) -> Any:
+    """Where a gradient is to be differentiated, PyTorch's own has other steps than its kernel's."""
+    if x.dtype not in NARROW or not is_tracked(x) or is_traced_or_wrapped(x) or is_within_transform():
         return None
-    axes = [as_axis(dim, y.ndim or 1)][: y.ndim]
-    return applied(rowwise(formula, axes, {"x": grad, "y": y}, narrow_name(dtype)))
+    return _by_silu(x if out is None else x.clone())  # the gradient reads it
 
 
-_gelu = _activation(lambda x, curve: Gelu(x, as_choice(curve, "approximate", ("none", "tanh"))))
 TABLE = [
     *whole(
         {
@@ -125,8 +107,5 @@ TABLE = [
             "dropout": _dropout,
         }
     ),
-    *entries("gelu", Entry(whole=_gelu)),
-    *entries("silu", Entry(whole=_activation(lambda x, _: Silu(x, "silu")))),
-    *overloads("_softmax_backward_data", Entry(whole=partial(_softmax_backward, "softmax_backward"))),
-    *overloads("_log_softmax_backward_data", Entry(whole=partial(_softmax_backward, "log_softmax_backward"))),
+    *entries("silu", Entry(whole=_silu)),
 ]

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from roundonce._arrays.torch_private import is_within_transform
+from roundonce._arrays.torch_private import check_linalg_info, is_within_transform
 from roundonce._modes.lowering import Lowering, require
 from roundonce._ops.base.checks import broadcast_shape
 from roundonce._ops.linalg import Linalg
@@ -50,7 +50,7 @@ def _info(is_bad: Tensor, name: str = "") -> Tensor:
     """Return the first bad pivot's place, from 1, or else 0. Given a name, raise PyTorch's error for one."""
     info = (((is_bad.cumsum(-1) == 0).sum(-1) + 1) * is_bad.any(-1)).int()
     if name:
-        torch.ops.aten._linalg_check_errors(info, name, is_matrix=info.ndim == 0)
+        check_linalg_info(info, name, is_matrix=info.ndim == 0)
     return info
 
 
@@ -218,7 +218,7 @@ def _eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> _Results:
 def _check_converged(values: Tensor) -> None:
     """Raise PyTorch's error for a matrix that is not finite, whose code in LAPACK is -4."""
     is_nan = values.detach().isnan().any(-1)
-    torch.ops.aten._linalg_check_errors(is_nan.int() * -4, "linalg.svd", is_matrix=is_nan.ndim == 0)
+    check_linalg_info(is_nan.int() * -4, "linalg.svd", is_matrix=is_nan.ndim == 0)
 
 
 def _svd(
