@@ -20,6 +20,7 @@ from roundonce._backends import triton as backend
 from roundonce._core.plans import Keys, Scatter
 from roundonce._ops.base.running import run
 from roundonce._ops.draws import Draw
+from roundonce._ops.pointwise import pointwise
 from roundonce._ops.unrounded import Unrounded
 
 
@@ -97,6 +98,7 @@ def formula_calls():
         "formula layer_norm": lambda: ro.nn.layer_norm(x, x[0], x[1]),
         "formula cross_entropy": lambda: ro.nn.cross_entropy(x, labels, reduction="none"),
         "formula draw": lambda: run(Draw((x[0, 0], x[0, 1]), labels[0], 4096, "normal", "bfloat16")),
+        "formula loop": lambda: run(pointwise("ndtri", [x.double()], "float64")),
         "formula mask": lambda: ro.sum(x, 0, where=x[0] > 0),
     }
 

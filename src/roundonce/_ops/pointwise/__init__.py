@@ -46,7 +46,7 @@ _FAMILIES = (
     polynomials,
     samples,
 )
-FORMULAS = {name: body for family in _FAMILIES for name, body in family.FORMULAS.items()}
+FORMULAS: dict[str, Body] = {name: body for family in _FAMILIES for name, body in family.FORMULAS.items()}
 OPERAND_COUNTS = {name: len(inspect.signature(body).parameters) for name, body in FORMULAS.items()}
 
 

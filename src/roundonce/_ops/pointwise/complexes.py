@@ -98,7 +98,13 @@ def _sgn(a: Value, b: Value) -> Parts:
 
 
 _FUNCTIONS: dict[str, Function] = {
-    **{"mul": _mul, "div": _div, "exp": _exp, "log": _log, "sqrt": _sqrt, "pow": _pow, "sgn": _sgn},
+    "mul": _mul,
+    "div": _div,
+    "exp": _exp,
+    "log": _log,
+    "sqrt": _sqrt,
+    "pow": _pow,
+    "sgn": _sgn,
     "polar": lambda size, angle: (size * cos(angle), size * sin(angle)),
 }
 FORMULAS: dict[str, Body] = {

@@ -168,7 +168,7 @@ def _softmax(rules: Any, x: Tensor, dim: int, half_to_float: bool) -> Any:
     return run(rules(x, as_axis(dim, x.ndim))) if x.ndim else run(rules(x[None], as_axis(dim, 1))).view(())
 
 
-def _softmax_backward(formula: str, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+def _softmax_backward(formula: str, grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Any:
     if y.dtype is torch.float64:
         return _wide_softmax_backward(formula.startswith("log"), grad, y, dim)
     if not y.ndim:

@@ -95,7 +95,7 @@ def _product(add: Tensor | None, a: Tensor, b: Tensor, *, beta: complex = 1, alp
         start = _pairs(add.expand(*a.shape[:-1], b.size(-1))).flatten(-2)
         kernel = torch.addmm if a.ndim == 2 else torch.baddbmm
         pairs = kernel(start, left, right, beta=beta.real, alpha=alpha.real)
-    return _joined(pairs.unflatten(-1, (b.size(-1), 2)))
+    return _joined(torch.unflatten(pairs, -1, (b.size(-1), 2)))
 
 
 def _of_rank(rank: int, add: Tensor | None, a: Tensor, b: Tensor, **factors: complex) -> Tensor:

@@ -38,7 +38,8 @@ def ours(function: Lowering) -> Lowering:
 
 def formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
     result = float_name(dtype)  # before any operand is cast
-    return applied(pointwise(name, as_arrays(operands, dtype), result, numbers))
+    found: Tensor = applied(pointwise(name, as_arrays(operands, dtype), result, numbers))
+    return found
 
 
 def of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering:
@@ -52,6 +53,10 @@ def of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering
         return formula(name, x.dtype, [x], *numbers)
 
     return ours(function)
+
+
+def plain(name: str) -> Lowering:
+    return of_one(lambda: (name,))
 
 
 def _celu(alpha: float = 1) -> tuple[str, float, float, float]:
@@ -93,7 +98,7 @@ def _rrelu(
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
     if not x.ndim or x.size(dim) % 2:
         raise UncoveredError("the axis has no halves")
-    return formula("glu", x.dtype, x.split([x.size(dim) // 2] * 2, dim))
+    return formula("glu", x.dtype, x.split_with_sizes([x.size(dim) // 2] * 2, dim))
 
 
 def _loss(
@@ -135,7 +140,7 @@ _PLAIN = "log_sigmoid mish hardsigmoid hardswish erfinv exp2 log2 log10 tan sinh
 
 TABLE = whole(
     {
-        **{name: of_one(partial(tuple, [name])) for name in _PLAIN.split()},
+        **{name: plain(name) for name in _PLAIN.split()},
         "leaky_relu": of_one(lambda slope=0.01: ("leaky_relu", slope)),
         "elu": of_one(lambda alpha=1, scale=1, input_scale=1: ("elu", alpha, scale, input_scale)),
         "celu": of_one(_celu),

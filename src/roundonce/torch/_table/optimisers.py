@@ -74,7 +74,8 @@ def _stepped(update: _Update, grad: Tensor, scale: float) -> Sequence[Any]:
     arrays = tuple(
         [number(each, grad.device, place, working) for place, each in enumerate((scale, *numbers))]
     )
-    return run(OptimiserStep(*state, grad, arrays, method, chosen))  # type: ignore[no-any-return]
+    weight, first, second, third = state
+    return run(OptimiserStep(weight, first, second, third, grad, arrays, method, chosen))  # type: ignore[no-any-return]
 
 
 def _stepping(updates: Callable[..., Iterator[_Update]]) -> Lowering:
@@ -108,7 +109,7 @@ def _stepping(updates: Callable[..., Iterator[_Update]]) -> Lowering:
     return lowering
 
 
-_UPDATES = {
+_UPDATES: dict[str, Callable[..., Iterator[_Update]]] = {
     "_fused_adagrad_": _adagrad,
     "_fused_adam_": partial(_adam, False),
     "_fused_adamw_": partial(_adam, True),

@@ -137,7 +137,7 @@ def _embedding_renorm(
 
 
 @composed
-def _wide_logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+def _wide_logsumexp(x: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
     shift = (x.amax(axes, True) if x.numel() else x.sum(axes, True)).nan_to_num(0, 0, 0)
     return (x - shift).exp().sum(axes, keepdim).log() + (shift if keepdim else shift.squeeze(axes))
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from roundonce._modes.lowering import require
 from roundonce._ops.pointwise import bessel, polynomials
-from roundonce.torch._table.elementary import formula, of_one, of_two, ours
+from roundonce.torch._table.elementary import formula, of_two, ours, plain
 from roundonce.torch._table.entries import kernels, whole
 from roundonce.torch._table.operands import Operand, as_floats, at_least_float32, float_name, fused
 
 _PLAIN = "asin acos atan asinh acosh atanh angle sinc erfc lgamma digamma i0"
-_SPECIAL = ("erfcx", "ndtr", "log_ndtr", "ndtri", "entr", *bessel.FORMULAS)
+_SPECIAL = ("erfcx", "ndtr", "log_ndtr", "ndtri", "entr", *(name for name in bessel.FORMULAS if name != "i0"))
 _OF_TWO = "atan2 hypot logaddexp2"
 
 
@@ -65,9 +65,9 @@ def _by_second(name: str, x: Operand, y: Operand, *, out: Tensor | None = None) 
 TABLE = [
     *whole(
         {
-            **{name: of_one(partial(tuple, [name])) for name in _PLAIN.split()},
-            **{f"special_{name}": of_one(partial(tuple, [name])) for name in _SPECIAL},
-            **{f"special_modified_bessel_{name}": of_one(partial(tuple, [name])) for name in ("i0", "i1")},
+            **{name: plain(name) for name in _PLAIN.split()},
+            **{f"special_{name}": plain(name) for name in _SPECIAL},
+            **{f"special_modified_bessel_{name}": plain(name) for name in ("i0", "i1")},
             **{name: ours(partial(_of_floats, name)) for name in _OF_TWO.split()},
             **{name: ours(partial(_by_second, name)) for name in ("igamma", "igammac")},
             "special_xlog1py": ours(partial(of_two, "xlog1py")),
