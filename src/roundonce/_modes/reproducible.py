@@ -32,7 +32,12 @@ def refuse(name: str, types: Iterable[str], within: str, reason: str) -> None:
         f"{name}{listed and f' of {listed}'}, {within and f'in {within} '}at {file}:{line}, "
         f"is not known to give the same bits everywhere{reason and f' ({reason})'}"
     )
+    # A gradient is paused with its forward call, and a pause around the backward pass does nothing.
+    pause = f"put {'its forward call' if within else 'the call'} under `with paused():`"
     if holders[-1].is_strict:
-        raise UnsupportedError(f"{message}. With reproducible(strict=False) it would warn, and run")
+        raise UnsupportedError(
+            f"{message}. To run it as it is, with bits that may differ between machines, {pause}, "
+            "or use reproducible(strict=False)"
+        )
     holders[-1].warned.add(name)
-    warnings.warn_explicit(message, UserWarning, file, line)
+    warnings.warn_explicit(f"{message}. To accept that without a warning, {pause}", UserWarning, file, line)

@@ -1,6 +1,7 @@
 """What becomes of a call that is not covered."""
 
 import contextlib
+import re
 import sys
 import threading
 import traceback
@@ -19,6 +20,18 @@ _in_flight: set[FrameType] = set()
 _MAKING_ONE_CALL = ("torch.nn.functional", "torch.nn.modules.", "torch.autograd.graph")
 _WRITING_UNDECLARED = ("aten::batch_norm", "aten::instance_norm", "aten::native_batch_norm")  # statistics
 _BETWEEN = ("roundonce.", "torch._dynamo.eval_frame", "torch._ops")  # a caller and an override
+# What to do instead of an operator that we do not cover. The first pattern that its name has decides.
+_REMEDIES = {
+    "^quantized|^aten::(?!fake|_fake).*(quant|int[48]pack|fbgemm|_scaled_(grouped_)?mm)": (
+        "keep the numbers in plain tensors, and multiply them as bfloat16 or float32"
+    ),
+    "^(?!aten::)": "it is a custom operator with its own kernel: use its form in PyTorch's operators instead",
+    "fake_quant|_obs_fq_": "write it with round and clamp",
+    "sparse|spmm|spsolve|nested|jagged|to_mkldnn": "use dense tensors, padded if need be",
+    "sobol": "save the points once, and load them as data",
+    "batch_norm_(stats|elemt|gather)": "use BatchNorm rather than SyncBatchNorm",
+    "cudnn|miopen|mkldnn|_mps|_thnn|slow_conv|attention": "call it through torch.nn, not as a kernel",
+}
 
 
 def _module(frame: FrameType) -> str:
@@ -80,7 +93,8 @@ def refusing(name: str, reason: str = "") -> Callable[..., Any]:
     def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
         tensors = tensors_in(args, keywords)
         if not any(each.is_meta for each in tensors):  # which have no bits
-            refuse(name, tensors, reason)
+            remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, name))
+            refuse(name, tensors, reason or next(remedies, ""))
         return proceed(*args, **keywords)
 
     return override

@@ -29,9 +29,14 @@ Sizes: TypeAlias = Sequence[int]
 Type: TypeAlias = torch.dtype | None
 
 
+def _uncovered(dtype: torch.dtype, covered: str) -> UncoveredError:
+    remedy = "write it in the real and imaginary parts" if dtype.is_complex else "cast the operands"
+    return UncoveredError(f"it is covered in {covered}: {remedy}")
+
+
 def narrow_name(dtype: torch.dtype) -> str:
     if dtype not in NARROW:
-        raise UncoveredError("it is covered in bfloat16, float16 and float32")
+        raise _uncovered(dtype, "bfloat16, float16 and float32")
     return NARROW[dtype]
 
 
@@ -41,7 +46,7 @@ def float_name(dtype: torch.dtype, *others: Tensor | None) -> str:
         if each is not None and each.dtype is not dtype:
             raise UncoveredError("the operands differ in type")
     if dtype not in FLOATS:
-        raise UncoveredError("it is covered in real floats of 16 bits or more")
+        raise _uncovered(dtype, "real floats of 16 bits or more")
     return FLOATS[dtype]
 
 

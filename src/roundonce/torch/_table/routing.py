@@ -96,7 +96,7 @@ def routed(name: str, lowering: Lowering, otherwise: Otherwise) -> Override:
     def answer(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         for each in args:
             if isinstance(each, Tensor) and (each.layout is not _STRIDED or each.is_meta or each.is_nested):
-                raise UncoveredError("a tensor is sparse or nested")
+                raise UncoveredError("a tensor is sparse or nested: make it dense")
         if is_in_place:
             result = lowering(*args, **keywords, out=args[0]) if takes_out else lowering(*args, **keywords)
             return None if result is None else _deliver(result, args[0], True)
