@@ -369,6 +369,9 @@ SPATIAL = {
     "_dirichlet_grad": lambda d: torch._dirichlet_grad(
         d.constant().abs() % 1, a := d.constant().abs(), a * 4
     ),
+    "segment_reduce:gradient": lambda d: [
+        torch.segment_reduce(d(6, 5), how, lengths=torch.tensor([4, 0, 2])) for how in ("mean", "max", "prod")
+    ],
     "ctc_loss": lambda d: F.ctc_loss(d(9, 3, 5), d.ids(4, 3, 3) + 1, [9, 7, 2], [3, 0, 3], 0, "none", True),
     "_fft_r2c": lambda d: [
         torch.view_as_real(torch.fft.rfft(transformed(d, 2, n), norm="ortho")) for n in (67, 400, 131)

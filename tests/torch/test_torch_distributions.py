@@ -53,6 +53,8 @@ def beta_share(a, b, x):
     [
         (lambda x: x.normal_(1, 3), lambda x: normal_share((x - 1) / 3), 0),
         (lambda x: torch.normal(x + 1, 3), lambda x: normal_share((x - 1) / 3), 0),
+        (lambda x: x.cfloat().normal_().imag, lambda x: normal_share(x * 2**0.5), 0),
+        (lambda x: x.cdouble().uniform_(1, 3).real, lambda x: (x - 1) / 2, 0),
         (lambda x: x.exponential_(3), lambda x: -(-3 * x).expm1(), 0),
         (lambda x: x.float().log_normal_(), lambda x: normal_share((x.log() - 1) / 2), 0),
         (lambda x: x.cauchy_(1, 3), lambda x: ((x - 1) / 3).atan() / math.pi + 0.5, 0),

@@ -23,6 +23,12 @@ CALLS = {
     "scatter": lambda x, y: x.scatter_reduce(1, IDS.expand(5, 7), y, "prod"),
     "index_reduce": lambda x, y: x.clone().index_reduce_(1, IDS, y, "prod", include_self=False),
     **{f"cdist {p}": lambda x, y, p=p: torch.cdist(x[None], y[:3], p) for p in (0, 0.5, 1, 2, 3, math.inf)},
+    "segments": lambda x, y: torch.cat(
+        [
+            torch.segment_reduce(x, how, lengths=IDS[[0, 1, 4]], initial=2)
+            for how in ("sum", "mean", "min", "prod")
+        ]
+    ),
     "pdist": lambda x, y: torch.pdist(x),
     "multi_margin": lambda x, y: F.multi_margin_loss(x, IDS[:5], 2, 0.5, y[0].detach(), reduction="none"),
     "multi_margin sum": lambda x, y: F.multi_margin_loss(x, IDS[:5], reduction="sum"),

@@ -66,9 +66,12 @@ class TestRefusals:
         assert f"aten::special_airy_ai of float32, at {__file__}:{caught.tb.tb_lineno}," in str(caught.value)
 
     def test_a_backward_kernel_is_refused_with_its_node(self):
-        x = torch.ones(2, requires_grad=True)
-        result = torch.segment_reduce(x, "sum", lengths=torch.tensor([2]))
-        with pytest.raises(ro.UnsupportedError, match="in SegmentReduceBackward0"):
+        class Airy(torch.autograd.Function):
+            forward = staticmethod(lambda context, x: x.clone())
+            backward = staticmethod(lambda context, grad: airy_ai(grad))
+
+        result = Airy.apply(torch.ones((), requires_grad=True))
+        with pytest.raises(ro.UnsupportedError, match="in AiryBackward"):
             result.backward()
 
     @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ CALLS = {
     "_unsafe_index index": lambda f, x, y: f(x, [None, None, IDS, IDS]),
     "_unsafe_index_put index_put": lambda f, x, y: f(x, [None, None, None, IDS], y),
     "_unsafe_masked_index": lambda f, x, y: f(x, y > 0, [None, None, None, IDS], 2),
+    "_unsafe_masked_index_put_accumulate": lambda f, x, y: f(x, y > 0, [None, None, None, IDS], y),
     "as_strided as_strided_copy": lambda f, x, y: f(x.contiguous(), [9, 9], [3, 2]),
     "as_strided_scatter": lambda f, x, y: f(x.contiguous(), y[0, 0], SHAPE[2:], [80, 2]),
     "block_diag": lambda f, x, y: f([x[0, 0], y[0, 0]]),

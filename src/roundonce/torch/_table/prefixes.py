@@ -53,7 +53,7 @@ def _cumprod(
     return None if factors is None else _along("cumprod", factors, dim)
 
 
-def _multiplied_into(x: Tensor, ids: Tensor, rows: Tensor, include_self: bool) -> Tensor:
+def multiplied_into(x: Tensor, ids: Tensor, rows: Tensor, include_self: bool) -> Tensor:
     """Each row of `x` that ids name becomes a product, in their order. Like counts share a call."""
     ids, order = ids.long().sort(stable=True)
     named, counts = ids.unique_consecutive(return_counts=True)
@@ -87,7 +87,7 @@ def _on_products(lowering: Lowering) -> Lowering:
 def index_product(x: Tensor, dim: int, index: Tensor, source: Tensor, include_self: bool) -> Tensor:
     x.detach().index_reduce(dim, index, source.detach(), "amax")  # for PyTorch's checks
     own, rows = (torch.atleast_1d(each).movedim(dim, 0) for each in (x, source))  # type: ignore[no-untyped-call]
-    products = _multiplied_into(own, index.reshape(-1), rows, include_self)
+    products = multiplied_into(own, index.reshape(-1), rows, include_self)
     return products.movedim(0, dim).reshape(x.shape).clone(memory_format=torch.contiguous_format)
 
 
@@ -97,7 +97,7 @@ def scatter_product(x: Tensor, dim: int, index: Tensor, source: Tensor, include_
     base, ids, factors = torch.atleast_1d(x, index, source)  # type: ignore[no-untyped-call]
     places = torch.arange(x.numel(), device=x.device).view(base.shape).gather(dim, ids).flatten()
     used = factors[tuple(map(slice, ids.shape))].flatten()
-    return _multiplied_into(base.flatten(), places, used, include_self).view(x.shape).clone()
+    return multiplied_into(base.flatten(), places, used, include_self).view(x.shape).clone()
 
 
 TABLE = whole(

@@ -71,7 +71,14 @@ def drawn(
     return reshape_without_base(run(draw), shape)  # type: ignore[no-any-return]
 
 
+def _parts(x: Tensor) -> Tensor:
+    """Only its shape, type and device matter."""
+    return torch.view_as_real(x.new_empty(()).expand(x.shape))
+
+
 def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = None, out: Any = None) -> Tensor:
+    if x.is_complex():
+        return torch.view_as_complex(_uniform(_parts(x), low, high, generator=generator))
     require(x.dtype in FLOATS and low <= high <= low + torch.finfo(x.dtype).max, "the range is not valid")
     # Rounding must not reach the open end of the range.
     ends = torch.tensor([high, low], dtype=torch.promote_types(x.dtype, torch.float32), device="cpu").to(
@@ -83,6 +90,8 @@ def _uniform(x: Tensor, low: float = 0, high: float = 1, *, generator: Any = Non
 
 def _normal(x: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None, out: Any = None) -> Tensor:
     require(std >= 0, "std is negative")
+    if x.is_complex():  # the parts share the variance
+        return torch.view_as_complex(_normal(_parts(x), mean, std * math.sqrt(0.5), generator=generator))
     return drawn("normal", (mean, std), x.shape, x.device, generator, x.dtype, out)
 
 

@@ -12,10 +12,10 @@ import roundonce as ro
 from roundonce._arrays.torch_private import INDEX_PUT_KERNEL
 from roundonce._modes.lowering import Lowering, require
 from roundonce.torch._table.entries import Entry, Summing, Table, overloads, sums
-from roundonce.torch._table.operands import INDICES, INTEGERS, Type, float_name
+from roundonce.torch._table.operands import INDICES, INTEGERS, Type, at_least_float32, float_name
 from roundonce.torch._table.ordering import overwrite, with_plus_zeros
-from roundonce.torch._table.prefixes import index_product, scatter_product
-from roundonce.torch._table.routing import functional, over_stock
+from roundonce.torch._table.prefixes import index_product, multiplied_into, scatter_product
+from roundonce.torch._table.routing import composed, functional, over_stock
 
 _EXTREMES = ("amax", "amin", "max", "min")
 
@@ -117,7 +117,7 @@ def _adds(x: Tensor, reduce: str) -> bool:
     if reduce in _EXTREMES:
         return False
     float_name(x.dtype)
-    require(reduce in ("add", "sum", "mean"), f"not with reduce={reduce!r}; use scatter_reduce")
+    require(reduce in ("add", "sum", "mean"), f"not with reduce={reduce!r}")
     return True
 
 
@@ -183,6 +183,33 @@ def _bincount(ids: Tensor, weights: Tensor | None = None, minlength: int = 0, *,
     return ro.segment_sum(terms, ids, len(ids.bincount(minlength=minlength)), dtype=dtype)
 
 
+class _Segments:
+    """Each line has a spare segment before its first and after its last, for what they leave out."""
+
+    def __init__(self, data: Tensor, lengths: Any, offsets: Tensor | None) -> None:
+        bounds = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets
+        self._lines, self._count = bounds.shape[:-1], bounds.shape[-1] - 1
+        table = bounds.reshape(-1, self._count + 1).long().contiguous()
+        places = torch.arange(data.shape[bounds.ndim - 1], device=data.device).repeat(len(table), 1)
+        ids = torch.searchsorted(table, places, right=True)
+        ids += (self._count + 2) * torch.arange(len(table), device=data.device)[:, None]
+        self.ids, self.rows = ids.flatten(), data.flatten(0, bounds.ndim - 1)
+        self.shape = len(table) * (self._count + 2), *self.rows.shape[1:]
+
+    def sizes(self) -> Tensor:
+        return self.ids.bincount(minlength=self.shape[0]).view(-1, *[1] * (self.rows.ndim - 1))
+
+    def without_spares(self, found: Tensor) -> Tensor:
+        lines = found.unflatten(0, (-1, self._count + 2))  # type: ignore[no-untyped-call]
+        return lines[:, 1:-1].reshape(*self._lines, self._count, *self.shape[1:])  # type: ignore[no-any-return]
+
+    def spread(self, results: Tensor) -> Tensor:
+        """Give each row its segment's result, or 0."""
+        lines = results.new_zeros(math.prod(self._lines), self._count + 2, *self.shape[1:])
+        lines[:, 1:-1] = results.reshape(lines[:, 1:-1].shape)
+        return lines.flatten(0, 1)[self.ids]
+
+
 def _segment_reduce(
     data: Tensor,
     reduce: str,
@@ -197,25 +224,51 @@ def _segment_reduce(
 ) -> Any:
     if not _adds(data, reduce) or (lengths is None and offsets is None):
         return None
-    dtype = to or data.dtype
-    bounds = torch.nn.functional.pad(lengths.cumsum(-1), (1, 0)) if offsets is None else offsets
-    count, length = bounds.shape[-1] - 1, data.shape[bounds.ndim - 1]
-    table = bounds.reshape(-1, count + 1).long().contiguous()
-    places = torch.arange(length, device=data.device).repeat(len(table), 1)
-    # Each line has a spare segment before its first and after its last, for what they leave out.
-    ids = torch.searchsorted(table, places, right=True)
-    ids += (count + 2) * torch.arange(len(table), device=data.device)[:, None]
-    rows, total = data.flatten(0, bounds.ndim - 1), len(table) * (count + 2)
-    start = rows.new_full((total, *rows.shape[1:]), initial or 0)
-    sizes = ids.flatten().bincount(minlength=total).view(-1, *[1] * (rows.ndim - 1))
+    dtype, segments = to or data.dtype, _Segments(data, lengths, offsets)
+    ids, rows, sizes = segments.ids, segments.rows, segments.sizes()
+    start = rows.new_full(segments.shape, initial or 0)
     if reduce == "sum":
-        found = ro.index_add(start.to(dtype), ids.flatten(), rows)
+        found = ro.index_add(start.to(dtype), ids, rows)
     elif initial:  # it is a term, but is not counted
-        found = ro.cast(ro.index_add(start.double(), ids.flatten(), rows) / sizes.clamp(min=1), dtype)
+        found = ro.cast(ro.index_add(start.double(), ids, rows) / sizes.clamp(min=1), dtype)
     else:
-        found = ro.segment_mean(rows, ids.flatten(), total, dtype=dtype)
+        found = ro.segment_mean(rows, ids, len(start), dtype=dtype)
         found = found.masked_fill(sizes == 0, math.nan) if initial is None else found
-    return found.unflatten(0, (-1, count + 2))[:, 1:-1].reshape(*bounds.shape[:-1], count, *rows.shape[1:])
+    return segments.without_spares(found)
+
+
+@composed
+def _segment_product(data: Tensor, reduce: str, *, initial: float | None = None, **how: Any) -> Tensor | None:
+    if reduce != "prod":
+        return None
+    torch.segment_reduce(data.detach(), "max", initial=0, **how)  # for PyTorch's checks
+    segments = _Segments(data, how.get("lengths"), how.get("offsets"))
+    start = data.new_full(segments.shape, 1 if initial is None else initial)
+    return segments.without_spares(multiplied_into(start, segments.ids, segments.rows, True)).clone()
+
+
+@composed
+def _segment_backward(
+    grad: Tensor,
+    result: Tensor,
+    data: Tensor,
+    reduce: str,
+    *,
+    lengths: Any = None,
+    offsets: Any = None,
+    **_: Any,
+) -> Tensor:
+    """Equal extremes share their segment's gradient."""
+    require(reduce != "prod", "call segment_reduce eagerly, on plain tensors")
+    segments = _Segments(data, lengths, offsets)
+    ids, rows, grads = segments.ids, segments.rows, segments.spread(grad)
+    if reduce == "mean":
+        grads = at_least_float32(grads) / segments.sizes()[ids]
+    elif reduce != "sum":
+        is_extreme = (rows == segments.spread(result)) | rows.isnan()
+        ties = ids.new_zeros(segments.shape).index_add_(0, ids, is_extreme.long())
+        grads = (at_least_float32(grads) / ties[ids]).where(is_extreme, 0)
+    return grads.to(data.dtype).reshape(data.shape)
 
 
 def _reducing(
@@ -246,7 +299,8 @@ TABLE = [
     *_reducing(
         "index_reduce index_reduce_ index_reduce.out", _index_reduce, "index_reduce", 3, index_product
     ),
-    *_reducing("segment_reduce", _segment_reduce, "segment_reduce", 0),
+    *_reducing("segment_reduce", _segment_reduce, "segment_reduce", 0, _segment_product),
+    *overloads("_segment_reduce_backward", Entry(_segment_backward)),
 ]
 for _overloads, _terms in {
     "scatter_reduce.two scatter_reduce_.two scatter_reduce.two_out": 3,

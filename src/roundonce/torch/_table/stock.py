@@ -70,6 +70,7 @@ _KNOWN = {
     """
     _safe_softmax _unsafe_index_put allclose deg2rad dist index_put log_softmax normal.float_float_out
     normal.out normal_functional rad2deg rand rand_like randint randint_like randn randn_like softmax
+    _unsafe_masked_index_put_accumulate
     """: Stock.SAME,
     # Integer arithmetic wraps, so it has no order.
     """
