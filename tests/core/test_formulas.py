@@ -37,6 +37,7 @@ BACKENDS = ["reference", "cpu"]
         (lambda x: x.rounded(INT8), [FLOAT], "rounds to bfloat16 or float16"),
         (lambda n: n >> n, [INTEGER], "shifts by a constant"),
         (lambda n: n + 2**63, [INTEGER], "does not hold the constant"),
+        (lambda x: x > 0, [FLOAT], "result is a number"),
         (lambda x: x if x > 0 else -x, [FLOAT], "cannot branch"),
         (lambda x: Formula(lambda y: x + y, FLOAT), [FLOAT], "belongs to another formula"),
     ],

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from roundonce._core.dtypes import FLOAT32, FLOAT64, DType
+from roundonce._core.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from roundonce._core.formulas.opcodes import REDUCTIONS, Step, verify
 from roundonce._core.formulas.values import Value, where
 
@@ -66,6 +66,8 @@ class Formula:
         values = [each and declared(each) for each in parameters]
         results = body(*values)
         results = results if type(results) is tuple else [results]
+        if any(each.dtype is BOOL for each in results):
+            raise TypeError("a formula's result is a number: choose one with where")
         # Without these, elements are on their own, and the arrays may have any shape.
         self.has_rows = any(step.operation in (*REDUCTIONS, "column") for step in recorder.steps) or any(
             each.is_per_row and not (each.is_number or each.is_shared) for each in filter(None, parameters)
