@@ -64,6 +64,11 @@ def none(loss, **options):
     return lambda *tensors: loss(*tensors, reduction="none", **options)
 
 
+def widening(function):
+    """Stock has no 16-bit kernels for some."""
+    return lambda x: function(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+
 FUNCTIONS = "exp expm1 log log1p sqrt rsqrt tanh sigmoid erf sin cos reciprocal square"
 FUNCTIONS += " exp2 log2 log10 tan sinh cosh erfinv logit"
 FUNCTIONS += " asin acos atan asinh acosh atanh erfc i0 angle"
@@ -84,7 +89,7 @@ CASES = {
     "prelu": (lambda x, slope: F.prelu(x[None], slope)[0], whole_range, shuffled),
     **{name: (getattr(torch, name), whole_range, shuffled) for name in ("xlogy", "logaddexp", "pow", "div")},
     **{name: (getattr(torch, name), whole_range, shuffled) for name in ("atan2", "hypot")},
-    **{name: (getattr(torch.special, name), whole_range) for name in ("entr", "ndtri", "i1")},
+    **{name: (widening(getattr(torch.special, name)), whole_range) for name in ("entr", "ndtri", "i1")},
     "lgamma": (torch.lgamma, lambda rng: abs(whole_range(rng))),
     "logaddexp of equals": (torch.logaddexp, whole_range, lambda rng: whole_range(np.random.default_rng(0))),
     **{

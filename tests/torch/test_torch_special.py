@@ -9,9 +9,11 @@ import mpmath as mp
 import numpy as np
 import pytest
 import torch
+from support import assert_same_bits
 from torch import special
 from torch.nn import functional as F
 
+import roundonce as ro
 from roundonce.torch import paused, reproducible
 
 EDGES = [0, 1, 0.5, 2, 3, 8, 10, 1e-300, math.inf, math.nan]
@@ -223,3 +225,18 @@ def test_other_calls_in_float64(name):
     found = outcome()
     with paused():
         torch.testing.assert_close(found, outcome(), rtol=1e-13, atol=1e-14)
+
+
+@pytest.mark.usefixtures("stock")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the NumPy in Triton's interpreter
+@pytest.mark.parametrize("name", ["acos", "ndtri", "zeta", "igammac"])
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_the_back_ends_agree(name, backend):
+    if backend == "triton" and (not pytest.importorskip("triton") or torch.cuda.is_available()):
+        pytest.skip("only Triton's interpreter takes the host's tensors")
+    inputs = [
+        each[-3:].abs() / (1 + each[-3:].abs() * (name in ("acos", "ndtri"))) for each in inputs_of(name)
+    ]
+    expected = CASES[name][0](*inputs)
+    with ro.use(backend=backend):
+        assert_same_bits(CASES[name][0](*inputs), expected)

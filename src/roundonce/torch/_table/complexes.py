@@ -135,7 +135,7 @@ _LOWERINGS: dict[str, Lowering] = {
     "reciprocal": lambda x: _pow(x, -1),
     "rsqrt": lambda x: _pow(x, -0.5),
     "pow": _pow,
-    "abs": lambda x: formula("hypot", _real_type(x.dtype), _pairs(x).unbind(-1)),
+    "abs.default abs.out": lambda x: formula("hypot", _real_type(x.dtype), _pairs(x).unbind(-1)),
     "angle": lambda x: formula("atan2", _real_type(x.dtype), _pairs(x).unbind(-1)[::-1]),
     **{name: _along(getattr(torch, name)) for name in ("sum", "mean", "cumsum")},
     **{"mm": partial(_of_rank, 2, None), "addmm": partial(_of_rank, 2)},

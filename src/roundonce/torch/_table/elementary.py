@@ -146,7 +146,7 @@ TABLE = whole(
         "celu": of_one(_celu),
         "softplus": of_one(lambda beta=1, limit=20: ("softplus", beta, limit)),
         "logit": of_one(lambda eps=None: ("logit",) if eps is None or eps < 0 else ("clamped_logit", eps)),
-        "hardshrink": of_one(lambda limit=0.5: ("hardshrink", limit)),
+        "hardshrink": ours(lambda x, limit=0.5: formula("hardshrink", x.dtype, [x], limit)),
         "softshrink": ours(_softshrink),
         "rrelu": ours(_rrelu),
         "glu": ours(_glu),
