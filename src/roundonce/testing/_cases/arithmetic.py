@@ -59,6 +59,11 @@ def _distribution(make: CaseGenerator) -> Case:
     name = make.pick([*PARAMETER_COUNTS])
     key = np.array(make.rng.integers(-(2**63), 2**63))
     count = make.pick([0, 1, 33, 70, *[1024, 2050] * (name in FIXED_TYPES)])
+    if name in ("gamma", "log_gamma", "poisson", "binomial"):  # long formulas, so one kernel of each
+        parameters = tuple(
+            [abs(make.data((min(count, 5),), "float32")) for _ in range(PARAMETER_COUNTS[name])]
+        )
+        return Case(_draw, (parameters, key, min(count, 5), name, "float32"), {})
     shapes = make.pick([(), (count,)]), *[()] * (PARAMETER_COUNTS[name] - 1)
     parameters = tuple(map(make.data, shapes))
     return Case(_draw, (parameters, key, count, name, FIXED_TYPES.get(name, make.narrow_type())), {})

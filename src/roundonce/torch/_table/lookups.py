@@ -158,7 +158,7 @@ def _renorm(table: Tensor, ids: Tensor, limit: float, order: float) -> Tensor:
     float_name(table.dtype)
     require(table.ndim == 2 and ids.dtype in INDICES, "the table is no matrix, or the ids are no integers")
     require(((ids >= -len(table)) & (ids < len(table))).all(), "an id is out of range")
-    used = ids.long().where(ids >= 0, ids + len(table)).unique()
+    used = ids.long().where(ids >= 0, ids + len(table)).unique()  # type: ignore[no-untyped-call]
     rows = at_least_float32(table.detach()[used])
     norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
     shortened = torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)

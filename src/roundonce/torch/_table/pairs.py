@@ -30,7 +30,7 @@ def _pdist(x: Tensor, p: float = 2) -> Tensor:
     require(x.ndim == 2, "the input is no matrix")
     sizes = [size for row in range(1, len(x) + 1) for size in (row, len(x) - row)]
     distances = _cdist(x, x, p).flatten()
-    return torch.cat(distances.split(sizes)[1::2]) if sizes else distances
+    return torch.cat(distances.split(sizes)[1::2]) if sizes else distances  # type: ignore[no-untyped-call]
 
 
 def _scores(x: Tensor, target: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) 
         a, b, weight, *[] if bias is None else [bias]
     )  # a gradient sums over all rows at once
     step = max(rows if is_kept else 32 * AREA // max(len(matrix), 1), 1)
-    sides = a.reshape(rows, a.shape[-1], 1).split(step), b.reshape(rows, 1, b.shape[-1]).split(step)
+    sides = a.reshape(rows, a.shape[-1], 1).split(step), b.reshape(rows, 1, b.shape[-1]).split(step)  # type: ignore[no-untyped-call]
     products = (recorded(pointwise("mul", pair, wide)).flatten(1) for pair in zip(*sides, strict=True))
     parts = [recorded(Matmul(each, matrix, bias, name)) for each in products]
     return torch.cat(parts).view(*a.shape[:-1], len(weight))

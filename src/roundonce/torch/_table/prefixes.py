@@ -19,7 +19,7 @@ from roundonce.torch._table.taking import recorded
 def _along(method: str, x: Tensor, dim: int) -> Tensor:
     float_name(x.dtype)
     result: Tensor = recorded(Prefixes(x if x.ndim else x[None], as_axis(dim, x.ndim or 1), method))
-    return result if x.ndim else reshape_without_base(result, ())  # type: ignore[no-any-return]
+    return result if x.ndim else reshape_without_base(result, ())
 
 
 def _factors(x: Tensor, dtype: Type, like: Tensor | None) -> Tensor | None:
@@ -56,7 +56,7 @@ def _cumprod(
 def multiplied_into(x: Tensor, ids: Tensor, rows: Tensor, include_self: bool) -> Tensor:
     """Each row of `x` that ids name becomes a product, in their order. Like counts share a call."""
     ids, order = ids.long().sort(stable=True)
-    named, counts = ids.unique_consecutive(return_counts=True)
+    named, counts = ids.unique_consecutive(return_counts=True)  # type: ignore[no-untyped-call]
     starts, padded = counts.cumsum(0) - counts, torch.cat([rows[order], rows.new_ones(1, *rows.shape[1:])])
     result = x.clone()
     for power in range(int(counts.max()).bit_length() if len(ids) else 0):
