@@ -55,7 +55,8 @@ class Parameter(NamedTuple):
 class Formula:
     """It is recorded from a function of values, which returns one or several. Absent parameters are None."""
 
-    def __init__(self, body: Callable[..., Any], *parameters: Parameter | None) -> None:
+    def __init__(self, body: Callable[..., Any], *parameters: Parameter | None, flags: int = 0) -> None:
+        """The first `flags` results are bools, as a loop's step needs."""
         recorder, counts = _Recorder(), {"input": 0, "number": 0}
 
         def declared(parameter: Parameter) -> Value:
@@ -66,7 +67,7 @@ class Formula:
         values = [each and declared(each) for each in parameters]
         results = body(*values)
         results = results if type(results) is tuple else [results]
-        if any(each.dtype is BOOL for each in results):
+        if any(each.dtype is BOOL for each in results[flags:]):
             raise TypeError("a formula's result is a number: choose one with where")
         # Without these, elements are on their own, and the arrays may have any shape.
         self.has_rows = any(step.operation in (*REDUCTIONS, "column") for step in recorder.steps) or any(
@@ -118,4 +119,5 @@ def loop(step: Callable[..., tuple[Value, ...]], *state: Value) -> Value:
 
     `step` is given them, and returns a flag and then the next ones. It must stop, whatever it is given.
     """
-    return state[0].machine.apply("loop", state, FLOAT64, formula(step, *[Parameter(FLOAT64)] * len(state)))
+    turn = Formula(step, *[Parameter(FLOAT64)] * len(state), flags=1)
+    return state[0].machine.apply("loop", state, FLOAT64, turn)
