@@ -114,7 +114,10 @@ class OptimiserStep(Operation, counts_as="exp"):
 
     def compute(self, planner: Planner, dtype: str) -> tuple[View | None, ...]:
         shape, order = self.weight.shape, memory_order(self.weight.strides)
-        results = [each and planner.empty(shape, BY_NAME[each.dtype], order) for each in self.results()]
+        results = [
+            None if each is None else planner.empty(shape, BY_NAME[each.dtype], order)
+            for each in self.results()
+        ]
         working = working_type(self.weight.dtype)
         values = *self._state(), self.grad, *[Shared(each, working) for each in self.numbers]
         evaluate(
