@@ -84,6 +84,17 @@ def outcome(model, inputs, dtype=torch.float32):
     return with_gradients(results, list(model.parameters()))
 
 
+class TiesToTheLowest(torch.overrides.TorchFunctionMode):
+    """Stock's `topk` may take any of equal scores, of which an untrained router has many."""
+
+    def __torch_function__(self, function, types, args=(), keywords=None):
+        def topk(x, k, dim=-1, largest=True, sorted=True):
+            found = x.sort(dim=dim, descending=largest, stable=True)
+            return torch.return_types.topk([each.narrow(dim, 0, k) for each in found])
+
+        return (topk if function in (torch.topk, torch.Tensor.topk) else function)(*args, **keywords or {})
+
+
 def build(config):
     seed()
     return transformers.AutoModel.from_config(copy.deepcopy(config), dtype=torch.float32).eval()
@@ -106,9 +117,10 @@ def try_architecture(name, checks_values):
         ours, trained = outcome(model, inputs), outcome(model.train(), inputs)
     if not checks_values:
         return ours + trained, None
-    stock, exact = outcome(copy.deepcopy(spare), inputs), None
-    with contextlib.suppress(Exception):  # not every model runs in float64
-        exact = outcome(spare.double(), inputs, torch.float64)
+    with TiesToTheLowest():
+        stock, exact = outcome(copy.deepcopy(spare), inputs), None
+        with contextlib.suppress(Exception):  # not every model runs in float64
+            exact = outcome(spare.double(), inputs, torch.float64)
     return ours + trained, inaccuracy(ours, stock, exact)
 
 
