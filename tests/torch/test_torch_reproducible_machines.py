@@ -5,7 +5,7 @@ import torch
 from support import run_python
 
 import roundonce as ro
-from roundonce.torch import reproducible
+from roundonce.torch import paused, reproducible
 
 
 def test_a_thread_that_flushes_subnormals_is_refused():
@@ -59,3 +59,16 @@ def test_workers_that_still_flush_and_a_device_with_no_back_end_are_refused():
     """
     if run_python(program) != "refused":
         pytest.skip("this platform's threads do not inherit the mode")
+
+
+def test_torchvision_alone_is_told_of_one_processor(monkeypatch):
+    def asked_by(module):
+        return eval("torch.backends.cpu.get_cpu_capability()", {"__name__": module, "torch": torch})
+
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    resizing = "torchvision.transforms.v2.functional._geometry"
+    with reproducible():
+        assert (asked_by(resizing), asked_by("a_loader_of_kernels")) == ("AVX2", "DEFAULT")
+        with paused():
+            assert asked_by(resizing) == "DEFAULT"
+    assert asked_by(resizing) == "DEFAULT"

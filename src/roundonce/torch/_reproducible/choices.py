@@ -2,7 +2,10 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
+
+import torch
 
 from roundonce._arrays.torch_private import DEFAULT_FORM, FOREACH_DEVICES
 from roundonce.torch._pausing import replaced
@@ -28,7 +31,25 @@ def _plain_forms() -> Iterator[None]:
         yield
 
 
+def _one_way_to_resize() -> contextlib.AbstractContextManager[None]:
+    """Without AVX2, torchvision resizes bytes through floats. Others who ask may load code by the answer."""
+    stock = torch.backends.cpu.get_cpu_capability
+
+    def capability() -> str:
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next((each for each in modules if not each.startswith("roundonce.")), "")
+        return "AVX2" if caller.startswith("torchvision.transforms.") else stock()
+
+    return replaced(torch.backends.cpu, "get_cpu_capability", capability)
+
+
 @contextlib.contextmanager
 def one_choice_everywhere() -> Iterator[None]:
-    with truncating_our_way(), _plain_forms(), one_autocast(), literals_through_float32():
+    with (
+        truncating_our_way(),
+        _plain_forms(),
+        one_autocast(),
+        literals_through_float32(),
+        _one_way_to_resize(),
+    ):
         yield
