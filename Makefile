@@ -30,7 +30,8 @@ test-arm test-windows test-newest test-oldest-llvmlite test-oldest-torch:
 # The models' fingerprints on an imitated older x86 processor, and then on emulated Arm.
 test-same-bits: .venv/.installed
 	ATEN_CPU_CAPABILITY=default MKL_ENABLE_INSTRUCTIONS=SSE4_2 ONEDNN_MAX_CPU_ISA=SSE41 ROUNDONCE_CPU=generic \
-		.venv/bin/pytest tests/models docs/tutorial.md
+		NPY_DISABLE_CPU_FEATURES="X86_V3 X86_V4 AVX512_ICL AVX512_SPR" \
+		.venv/bin/pytest tests/models docs/models.md docs/tutorial.md
 	PYTHON=$(PYTHON) tools/test_arm.sh --models $(ARGS)
 
 test-oldest-triton: .venv/.installed

@@ -63,6 +63,20 @@ def threads(count):
 
 
 @contextlib.contextmanager
+def torch_threads(count):
+    """Give PyTorch as many too."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threads(count):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
 def counting_tiers():
     """Give a list that ends up holding how many results each tier settled."""
     from roundonce._backends.cpu import summing  # the GPU tests share this file, and need no LLVM

@@ -3,15 +3,14 @@
 `make test-same-bits` runs the tests that are named "recorded" on other processors too.
 """
 
-import contextlib
 import io
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import support
 import torch
+from support import torch_threads
 from torch import nn
 
 from roundonce.torch import fingerprint, reproducible
@@ -32,20 +31,9 @@ RECORDED = {
 EACH_MODEL = pytest.mark.parametrize("name", example.MODELS)
 
 
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        with support.threads(count):
-            yield
-    finally:
-        torch.set_num_threads(before)
-
-
 @pytest.fixture(autouse=True)
 def _one_thread_and_no_trace_in_the_random_stream():
-    with threads(1), torch.random.fork_rng():
+    with torch_threads(1), torch.random.fork_rng():
         yield
 
 
@@ -58,11 +46,11 @@ def test_the_example_prints_the_recorded_fingerprint(name, capsys):
 @EACH_MODEL
 def test_more_threads_and_resuming_half_way_change_nothing(name):
     half, file = example.STEPS // 2, io.BytesIO()
-    with reproducible(), threads(2):
+    with reproducible(), torch_threads(2):
         model, optimizer = example.start(name)
         losses = example.train(model, optimizer, half)
         torch.save([model.state_dict(), optimizer.state_dict(), torch.get_rng_state()], file)
-    with reproducible(), threads(3):
+    with reproducible(), torch_threads(3):
         model, optimizer = example.start(name)
         weights, moments, random_state = torch.load(io.BytesIO(file.getvalue()))
         model.load_state_dict(weights)

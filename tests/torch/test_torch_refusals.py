@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 
 import roundonce as ro
 from roundonce.torch import paused, reproducible
@@ -31,6 +32,9 @@ REFUSED = {
     "ldl": (lambda: torch.linalg.ldl_factor(X), "use linalg.lu_factor"),
     "attention": (lambda: functional.scaled_dot_product_attention(WIDE, WIDE, WIDE), "cast the operands"),
     "norm": (lambda: functional.layer_norm(WIDE, [2]), "up to float32"),
+    "dropout": (lambda: functional.dropout(WIDE), "cast the operands"),
+    "wrapper": (lambda: TwoTensor(X, X.clone()) @ X, "on plain tensors"),
+    "one device's": (lambda: torch.mkldnn_convolution(*[X[None]] * 2, None, [0], [1], [1], 1), "torch.nn"),
     "sobol": (lambda: torch.quasirandom.SobolEngine(2).draw(2), "load them as data"),
 }
 
@@ -57,14 +61,14 @@ def test_a_warning_ends_in_a_step_too():
 
 
 def test_a_refused_gradient_says_to_pause_its_forward_call():
-    def copied():
+    def hooked():
         y = X.clone().requires_grad_().clone()
         y.register_hook(twice)
         return y.sum()
 
-    loss = copied()
+    loss = hooked()
     with pytest.raises(ro.UnsupportedError, match="put its forward call under"):
         loss.backward()
     with paused():
-        loss = copied()
+        loss = hooked()
     loss.backward()
