@@ -215,7 +215,7 @@ class _Slot:
             if tracks and not self._is_kernel and saved_tensor_hooks():
                 run = partial(_within, _packing_as_the_caller(outer), run)
             if stashed(SETTINGS_KEY):
-                run = partial(inheriting, run)
+                run = partial(inheriting, run)  # type: ignore[call-arg]
             with without_torch_function():
                 return run(self.chain, keys, muted, tracks, *args, **keywords)
         finally:
