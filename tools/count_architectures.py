@@ -84,14 +84,17 @@ def outcome(model, inputs, dtype=torch.float32):
     return with_gradients(results, list(model.parameters()))
 
 
-class TiesToTheLowest(torch.overrides.TorchFunctionMode):
-    """Stock's `topk` may take any of equal scores, of which an untrained router has many."""
+class WithOurChoices(torch.overrides.TorchFunctionMode):
+    """Give stock our random masks, and our ties in `topk`, of which an untrained router has many."""
 
     def __torch_function__(self, function, types, args=(), keywords=None):
         def topk(x, k, dim=-1, largest=True, sorted=True):
             found = x.sort(dim=dim, descending=largest, stable=True)
             return torch.return_types.topk([each.narrow(dim, 0, k) for each in found])
 
+        if function is torch.rand:
+            with reproducible():
+                return function(*args, **keywords or {})
         return (topk if function in (torch.topk, torch.Tensor.topk) else function)(*args, **keywords or {})
 
 
@@ -108,7 +111,8 @@ def try_architecture(name, checks_values):
         if outline.num_parameters() > MOST_PARAMETERS or len([*outline.modules()]) > MOST_MODULES:
             return None
         if checks_values:
-            outcome((model := build(config)).train(), inputs_for(model))
+            outcome(model := build(config), inputs := inputs_for(model))
+            outcome(model.train(), inputs)
     except Exception:
         return None
     with reproducible():
@@ -117,7 +121,7 @@ def try_architecture(name, checks_values):
         ours, trained = outcome(model, inputs), outcome(model.train(), inputs)
     if not checks_values:
         return ours + trained, None
-    with TiesToTheLowest():
+    with WithOurChoices():
         stock, exact = outcome(copy.deepcopy(spare), inputs), None
         with contextlib.suppress(Exception):  # not every model runs in float64
             exact = outcome(spare.double(), inputs, torch.float64)

@@ -38,7 +38,7 @@ def with_gradients(results, inputs):
     outputs = [each for each in results if each.requires_grad and each.layout == torch.strided]
     if inputs and outputs:
         pulls = [(torch.arange(each.numel()) % 7 - 2).view(each.shape).to(each.dtype) for each in outputs]
-        results += tensors_in(torch.autograd.grad(outputs, inputs, pulls, allow_unused=True))
+        results += tensors_in(torch.autograd.grad(outputs, inputs, pulls, materialize_grads=True))
     return [each.detach().to_dense() for each in results]
 
 
@@ -69,7 +69,8 @@ def _outcome(try_case, name, checks_values):
     if outcome is None:
         return None
     results, fault = outcome
-    return {"fault": fault, "bits": fingerprint(*results) if results else ""}
+    parts = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in results]
+    return {"fault": fault, "bits": fingerprint(*parts) if parts else ""}
 
 
 def count(description, names, try_case, target):
