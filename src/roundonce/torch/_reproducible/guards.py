@@ -15,6 +15,7 @@ _CASTING: dict[str, Override] = {
     **dict.fromkeys(["copy_", "fill_.Tensor"], casts.copying),
     **dict.fromkeys(["cat", "_stack"], casts.joining),
 }
+_WIDENING = "aten::_local_scalar_dense"  # to a Python float, which a flushing thread would make 0
 _READING_NO_NUMBER = ("aten::zero_", "aten::neg")
 
 
@@ -33,7 +34,7 @@ def _with_casts_pinned(name: str, override: Override) -> Override:
 def guarded(name: str, override: Override | None) -> Override | None:
     """None stands for PyTorch's own kernel. One that is written in other operators is guarded in those."""
     stock, casting = entry_of(name).stock, next(filter(None, map(_CASTING.get, spellings(name))), None)
-    if not (override or casting):
+    if not (override or casting or name == _WIDENING):
         only_moves = Stock.ROUNDS_NOTHING in stock and Stock.NARROWS not in stock and not written(name)
         is_spelled_out = not (has_kernel(name, "CPU") or has_kernel(name, "CUDA"))
         if only_moves or is_spelled_out or Stock.COMPUTES_NOTHING in stock or name in _READING_NO_NUMBER:
