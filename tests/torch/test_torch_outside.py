@@ -102,6 +102,14 @@ def defined(key, library):
     return getattr(torch.ops.outside_tests, name)
 
 
+def test_a_block_closes_after_a_custom_operator_is_deleted():
+    library = torch.library.Library("outside_tests", "FRAGMENT")
+    defined("CPU", library)
+    with reproducible():
+        del library
+    assert TERMS.sum() == 0
+
+
 def test_a_custom_operators_calls_are_covered_or_it_is_refused():
     keys = "custom_op", "CPU", "CompositeExplicitAutograd", "CompositeImplicitAutograd", "Autograd"
     library = torch.library.Library("outside_tests", "FRAGMENT")

@@ -177,9 +177,12 @@ class _Slot:
 
     def unregister(self) -> Any:
         """Return the kernel, since a thread may still be inside it, waiting for the interpreter."""
-        kernel = torch_private.get_kernel(self._name, self._own_key)
-        self._library.reset()
-        return kernel
+        try:
+            return torch_private.get_kernel(self._name, self._own_key)
+        except RuntimeError:  # a custom operator is deleted with its library
+            return None
+        finally:
+            self._library.reset()
 
     def _call_replaced(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
         if not torch_private.has_kernel(self._name, BEFORE_BACKEND):  # a block may have closed meanwhile
