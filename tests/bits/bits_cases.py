@@ -329,6 +329,10 @@ SPATIAL = {
     "conv3d": lambda d: F.conv3d(d(2, 2, 4, 5, 4), d(3, 2, 2, 3, 2), padding=(0, 1, 0)),
     "conv_transpose1d": lambda d: F.conv_transpose1d(d(2, 4, 9), d(4, 3, 4), d(6), 3, 1, 2, 2),
     "conv_transpose2d": lambda d: F.conv_transpose2d(d(2, 3, 4, 5), d(3, 2, 3, 2), d(2), 2, dilation=(1, 2)),
+    "_convolution": lambda d: torch._convolution(
+        d(2, 4, 9), d(6, 4, 3), d(6), [2], [1], [1], False, [0], 1, False, False, True, True
+    ),
+    "log_sigmoid_forward": lambda d: torch.ops.aten.log_sigmoid_forward(d().detach())[0],
     "conv2d_input": lambda d: torch.nn.grad.conv2d_input(
         (2, 3, 5, 6), d.constant(4, 3, 3, 3), d.constant(2, 4, 3, 4)
     ),

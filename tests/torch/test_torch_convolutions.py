@@ -111,3 +111,18 @@ def test_an_empty_batch_gives_weights_a_gradient_of_zero():
         )
     assert x_grad.shape == (0, 2, 3, 3)
     assert [each.any() for each in others] == [False, False]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting a tensor to a Python")
+@pytest.mark.parametrize("call", [torch.conv1d, torch.conv_transpose1d])
+def test_a_traced_convolution_has_eagers_bits(call):
+    torch.manual_seed(0)
+    examples, inputs = torch.randn(2, 2, 4, 4, 4)
+    inputs = inputs.requires_grad_().unbind()
+    with reproducible():
+        traced = torch.jit.trace(lambda x, weight: call(x, weight), examples.unbind())
+        found, expected = (
+            [y := each(*inputs), *torch.autograd.grad(y, inputs, y)] for each in (traced, call)
+        )
+    assert all(map(torch.equal, found, expected))

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch.nn import functional
+from torch.testing._internal.two_tensor import TwoTensor
 
 from roundonce.torch import patch, reproducible
 
@@ -54,3 +55,21 @@ def test_a_factor_of_zero_ignores_what_pytorch_ignores(check):
             torch.addr(two, nan[0], two[0], alpha=0),
         )
     )
+
+
+def test_activations_have_pytorchs_layouts_and_errors():
+    x = torch.arange(6.0).view(2, 3)
+    activations = functional.rrelu, functional.logsigmoid, functional.elu, functional.mish
+
+    def outcomes():
+        for each in activations[1:]:
+            with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+                each(x.long())
+        with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
+            torch.xlogy(x, x.clone().requires_grad_(), out=torch.empty(0))
+        return [each(x.T).stride() for each in activations]
+
+    expected = outcomes()
+    with reproducible():
+        assert outcomes() == expected
+        assert torch.equal(functional.logsigmoid(TwoTensor(x, x.clone())).a, functional.logsigmoid(x))

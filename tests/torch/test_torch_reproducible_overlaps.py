@@ -89,7 +89,7 @@ def test_gradients_follow_the_source_as_it_was():
 def test_a_tensor_that_overlaps_itself_takes_only_a_fill():
     x = torch.zeros(6)
     windows = x.unfold(0, 3, 1)
-    for write in windows.add_, windows.copy_:
+    for write in windows.add_, windows.copy_, windows.xlogy_, windows.atan2_:
         with pytest.raises(ro.UnsupportedError, match="elements of self share memory"):
             write(torch.ones(4, 3))
     with pytest.raises(RuntimeError, match="single memory location"):

@@ -108,3 +108,12 @@ def test_attention_with_dropout(batches):
     arrays = batches[0], batches[1], batches[1].clone()
     leaves = [each.clone().requires_grad_() for each in arrays]
     assert_same_bits(func.grad(loss, (0, 1, 2))(*arrays), torch.autograd.grad(loss(*leaves), leaves))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # forward mode loads its rules so
+@pytest.mark.parametrize("divide", [lambda x: x / 3, lambda x: x.clone().div_(3), lambda x: torch.div(3, x)])
+def test_a_python_number_may_be_in_a_quotient(divide):
+    x, g = torch.tensor([4.0, 8], requires_grad=True), torch.ones(2)
+    (expected,) = torch.autograd.grad(divide(x), x, g)
+    assert torch.equal(func.vjp(divide, x)[1](g)[0], expected)
+    assert torch.equal(func.jvp(divide, (x,), (g,))[1], expected)

@@ -13,6 +13,7 @@ from roundonce.torch._dispatcher import Override
 from roundonce.torch._refusing import declined, refusing, tensors_in
 from roundonce.torch._reproducible.guards import guarded
 from roundonce.torch._reproducible.machines import on_known_machines
+from roundonce.torch._reproducible.overlaps import writing_apart
 from roundonce.torch._table import casts, entry_of, fourier, spellings
 from roundonce.torch._table.entries import Stock
 from roundonce.torch._table.operands import INTEGERS
@@ -80,11 +81,17 @@ def _built_in() -> list[str]:
     return [name for name in operator_names() if name.startswith("aten::") and _operators.operator(name)]
 
 
+def _whole(names: list[str]) -> dict[str, Override]:
+    return {
+        name: writing_apart(name, lowered(name, each)) for name in names if (each := entry_of(name).whole)
+    }
+
+
 @functools.cache
 def for_composites() -> dict[str, Override]:
     composites = list(filter(_operators.is_composite, _built_in()))
     opaque = {name: refusing(name) for name in composites if spellings(name)[1].startswith(_OPAQUE)}
-    return opaque | {name: lowered(name, each) for name in composites if (each := entry_of(name).whole)}
+    return opaque | _whole(composites)
 
 
 def _factory(name: str, override: Override) -> Override:
@@ -105,6 +112,6 @@ def for_factories() -> dict[str, Override]:
 
 @functools.cache
 def before_autograd() -> dict[str, Override]:
-    kernels = [name for name in _built_in() if not _operators.is_composite(name) and not name.endswith("out")]
-    found = {name: lowered(name, each) for name in kernels if (each := entry_of(name).whole)}
-    return {name: on_known_machines(name, each) for name, each in found.items()}
+    without_out = [name for name in _built_in() if not (name.endswith("out") or ".Out" in name)]
+    kernels = [name for name in without_out if not _operators.is_composite(name)]
+    return {name: on_known_machines(name, each) for name, each in _whole(kernels).items()}

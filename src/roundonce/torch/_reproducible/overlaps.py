@@ -12,6 +12,7 @@ from roundonce._core.views import View
 from roundonce.torch import _operators
 from roundonce.torch._dispatcher import Override
 from roundonce.torch._refusing import refuse
+from roundonce.torch._whole import may_take
 
 _STRIDED = torch.strided
 _Span = tuple[int, int]
@@ -42,6 +43,10 @@ def _overlaps_itself(x: Tensor) -> bool:
     return (
         not x.is_contiguous() and View(x.data_ptr(), tuple(x.shape), x.stride(), UINT8, x).overlaps_itself()
     )
+
+
+def _refuse_shared(name: str, key: str, out: Tensor) -> None:
+    refuse(name, [out], f"several elements of {key} share memory: write to a clone of it")
 
 
 def _is_same(x: Tensor, y: Tensor) -> bool:
@@ -87,7 +92,7 @@ def reading_first(name: str, override: Override, writes_one_value: bool) -> Over
                 continue
             # An elementwise kernel notices an expanded tensor by itself.
             if not writes_one_value and _overlaps_itself(out) and not (is_elementwise and 0 in out.stride()):
-                refuse(name, [out], f"several elements of {key} share memory: write to a clone of it")
+                _refuse_shared(name, key, out)
             span = _span(out) if place < len(args) else _room(out)
             apart = functools.partial(_apart, out, span, is_elementwise)
             args = tuple([each if at in places else apart(each) for at, each in enumerate(args)])
@@ -95,3 +100,18 @@ def reading_first(name: str, override: Override, writes_one_value: bool) -> Over
         return override(proceed, *args, **keywords)
 
     return reading
+
+
+def writing_apart(name: str, override: Override) -> Override:
+    """For an override before autograd. It has its whole result before it writes, so its sources are safe."""
+    written = _operators.written(name)
+
+    def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        for place, key in written:
+            out = args[place] if place < len(args) else keywords[key]
+            # The copy notices an expanded tensor by itself.
+            if out is not None and may_take(out) and _overlaps_itself(out) and 0 not in out.stride():
+                _refuse_shared(name, key, out)
+        return override(proceed, *args, **keywords)
+
+    return checking if written else override

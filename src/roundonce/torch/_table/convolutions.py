@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from roundonce._arrays.torch_private import is_within_transform
+from roundonce._arrays.torch_private import is_jit_tracing, is_within_transform
 from roundonce._core.arguments import Shape
 from roundonce._core.shape_dtype import ShapeDtype
 from roundonce._modes.lowering import Lowering, UncoveredError
@@ -16,6 +16,7 @@ from roundonce._ops.average_pooling import AvgPool
 from roundonce._ops.base.operation import Framework, Operation
 from roundonce._ops.base.running import run
 from roundonce._ops.convolutions import conv, conv_transpose
+from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
 from roundonce.torch._table.entries import Entry, entries, kernels
 from roundonce.torch._table.operands import Sizes, float_name, replayed
 from roundonce.torch._whole import applied, is_overseen
@@ -55,6 +56,9 @@ def _as_stock(result: Tensor) -> Tensor:
 
 def _recorded_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
     """What must see PyTorch's own operators, such as a tracer, gets to the two kernels instead."""
+    if is_jit_tracing():  # it records only this inner operator, whose last four flags steer cuDNN
+        inner = torch.ops.aten._convolution.default
+        return cast(Tensor, seen_by(REPRODUCIBLE, inner, x, weight, bias, *options, False, False, True, True))
     if is_overseen(x, weight, bias) or is_within_transform():
         return None
     return _as_stock(applied(_define_convolution(x, weight, bias, *options)))
@@ -109,5 +113,6 @@ def _pools(rank: int) -> dict[str, Lowering]:
 
 TABLE = [
     *entries("convolution", Entry(lambda *args: _as_stock(_convolution(*args)), _recorded_convolution)),
+    *kernels({"_convolution.default": lambda *args: _as_stock(_convolution(*args[:9]))}),
     *kernels({"convolution_backward": _convolution_backward, **_pools(2), **_pools(3)}),
 ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from roundonce._modes.lowering import Lowering, UncoveredError, require
 from roundonce._ops.pointwise import pointwise
 from roundonce._ops.reductions import Mean, Sum
-from roundonce.torch._table.entries import whole
+from roundonce.torch._table.entries import kernels, whole
 from roundonce.torch._table.operands import (
     Operand,
     as_arrays,
@@ -42,21 +42,32 @@ def formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers
     return found
 
 
-def of_one(translate: Callable[..., tuple[str, *tuple[float, ...]]]) -> Lowering:
+def of_one(
+    translate: Callable[..., tuple[str, *tuple[float, ...]]], takes_integers: bool = False
+) -> Lowering:
     """`translate` takes the operator's options, and returns a formula and its numbers."""
 
     def function(x: Tensor, *options: float, out: Tensor | None = None) -> Tensor:
         name, *numbers = translate(*options)
-        x = (
-            x.clone() if out is not None and torch.is_grad_enabled() else as_floats(x)
-        )  # the gradient reads it
+        if out is not None and torch.is_grad_enabled():
+            x = x.clone()  # the gradient reads it
+        elif takes_integers:
+            x = as_floats(x)
         return formula(name, x.dtype, [x], *numbers)
 
     return ours(function)
 
 
-def plain(name: str) -> Lowering:
-    return of_one(lambda: (name,))
+def plain(name: str, takes_integers: bool = True) -> Lowering:
+    return of_one(lambda: (name,), takes_integers)
+
+
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return formula("log_sigmoid", x.dtype, [x]).contiguous()
+
+
+def _logit(eps: float | None = None) -> tuple[str, *tuple[float, ...]]:
+    return ("logit",) if eps is None or eps < 0 else ("clamped_logit", eps)
 
 
 def _celu(alpha: float = 1) -> tuple[str, float, float, float]:
@@ -88,7 +99,7 @@ def _rrelu(
     out: Tensor | None = None,
 ) -> Tensor:
     require(lower <= upper, "lower is above upper")
-    x = x if out is None else x.clone()
+    x = x.contiguous() if out is None else x.clone()
     if not training:
         return formula("leaky_relu", x.dtype, [x], (lower + upper) / 2)
     slopes = torch.empty_like(x).uniform_(lower, upper, generator=generator)
@@ -136,16 +147,18 @@ def _with_logits(
     return _loss("binary_cross_entropy_with_logits", target.dtype, [x, target, *factors], reduction)
 
 
-_PLAIN = "log_sigmoid mish hardsigmoid hardswish erfinv exp2 log2 log10 tan sinh cosh"
+_PLAIN = "erfinv exp2 log2 log10 tan sinh cosh"
 
 TABLE = whole(
     {
         **{name: plain(name) for name in _PLAIN.split()},
+        **{name: plain(name, takes_integers=False) for name in ("mish", "hardsigmoid", "hardswish")},
+        "log_sigmoid": ours(_log_sigmoid),
         "leaky_relu": of_one(lambda slope=0.01: ("leaky_relu", slope)),
         "elu": of_one(lambda alpha=1, scale=1, input_scale=1: ("elu", alpha, scale, input_scale)),
         "celu": of_one(_celu),
         "softplus": of_one(lambda beta=1, limit=20: ("softplus", beta, limit)),
-        "logit": of_one(lambda eps=None: ("logit",) if eps is None or eps < 0 else ("clamped_logit", eps)),
+        "logit": of_one(_logit, takes_integers=True),
         "hardshrink": ours(lambda x, limit=0.5: formula("hardshrink", x.dtype, [x], limit)),
         "softshrink": ours(_softshrink),
         "rrelu": ours(_rrelu),
@@ -158,3 +171,5 @@ TABLE = whole(
         "binary_cross_entropy_with_logits": ours(_with_logits),
     }
 )
+# A tensor that wraps others calls this kernel. Its second result is only for PyTorch's gradient.
+TABLE += kernels({"log_sigmoid_forward.default": lambda x: (_log_sigmoid(x), x.new_zeros(x.shape))})

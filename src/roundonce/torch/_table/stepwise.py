@@ -55,15 +55,10 @@ def _result(formula: str, number: float, dtype: torch.dtype, operands: Sequence[
     return run(Stepwise(tuple(as_arrays(operands)), formula, number, NARROW[dtype]))
 
 
-def _is_stock_division(formula: str, operands: Sequence[Any]) -> bool:
-    return formula == "div" and isinstance(operands[0], Tensor) and getattr(operands[1], "ndim", 0) > 0
-
-
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, formula: str, number: float, dtype: torch.dtype, *operands: Any) -> Any:
-        is_stock = _is_stock_division(formula, operands)
-        result = torch.div(*operands) if is_stock else _result(formula, number, dtype, operands)
+        result = _result(formula, number, dtype, operands)
         known, rules = dict(zip(("x", "other"), operands, strict=False), result=result), []
         for rule, is_wanted in zip(rules_for(formula, number), context.needs_input_grad[3:], strict=True):
             rules.append(rule if is_wanted else None)
@@ -123,8 +118,8 @@ def _is_wide(args: Sequence[Any]) -> bool:
 
 @elementary.ours
 def _in_float64(formula: str, *args: Any) -> Tensor | None:
-    """Quotients and squares keep the gradients that they have always had."""
-    if formula in ("div", "reciprocal") or (formula == "power" and args[1] in (0, 1, 2)):
+    """Reciprocals and squares keep the gradients that they have always had."""
+    if formula == "reciprocal" or (formula == "power" and args[1] in (0, 1, 2)):
         return None
     if formula == "power" and args[1] == 0.5:
         formula, args = "sqrt", args[:1]
@@ -145,16 +140,14 @@ def _lowering(formula: str, proceed: Callable[..., Any], /, *args: Any) -> Any:
     try:
         if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands):
             return _Recorded.apply(formula, number, dtype, *operands)  # type: ignore[no-untyped-call]
-        if not _is_stock_division(formula, operands):
-            return _result(formula, number, dtype, operands)
+        return _result(formula, number, dtype, operands)
     except DECLINED:
-        pass  # PyTorch says what is wrong
-    return proceed(*args)
+        return proceed(*args)  # PyTorch says what is wrong
 
 
+# `div` is left out: torch.func wraps the 3 of `x / 3` in a tensor that PyTorch cannot hand to Python.
 _FORMULAS = {
     **{f"{name}.default": name for name in "expm1 log1p sqrt rsqrt erf sin cos reciprocal".split()},  # noqa: SIM905
-    "div.Tensor": "div",
     "pow.Tensor_Tensor": "pow",
     "pow.Tensor_Scalar": "power",
     "pow.Scalar": "exponential",
