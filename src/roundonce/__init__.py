@@ -24,6 +24,7 @@ from roundonce._ops import index_put as _index_put
 from roundonce._ops import linalg as _linalg  # noqa: F401
 from roundonce._ops import moments as _moments
 from roundonce._ops import optimisers as _optimisers  # noqa: F401
+from roundonce._ops import pairs as _pairs  # noqa: F401
 from roundonce._ops import pointwise as _pointwise  # noqa: F401
 from roundonce._ops import powers as _powers
 from roundonce._ops import prefixes as _prefixes  # noqa: F401

@@ -28,6 +28,7 @@ from roundonce._ops.layers.rowwise import Rowwise
 from roundonce._ops.linalg import Linalg
 from roundonce._ops.moments import Spread
 from roundonce._ops.optimisers import OptimiserStep
+from roundonce._ops.pairs import Bilinear, Margins
 from roundonce._ops.pointwise import Pointwise
 from roundonce._ops.powers import PowWithScalar
 from roundonce._ops.prefixes import Prefixes
@@ -95,6 +96,8 @@ def op_calls():
         internal(Fourier)(x[..., None], 4, 3, True, False, 2.0, "float32")
         internal(Prefixes)(x, 1, "cumprod").sum().backward()
         internal(Distances)(x, x, 2.0).sum().backward()
+        internal(Bilinear)((x, x[:, :1], x[..., None]), None, 3)
+        internal(Margins)(x, ids[:, None], *[x.detach()[:, :1]] * 2, None, 1.0, False, True, 1)
         internal(Gates)(x, x, x[:, :1], False)
         internal(CtcLoss)(x[None], ids[:, None], ids * 0 + 1, ids * 0, False).sum().backward()
         internal(Stepwise)((x, x), "mul", 0.0, "float32").sum().backward()

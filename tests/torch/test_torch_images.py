@@ -119,6 +119,19 @@ def test_bits_do_not_depend_on_tiles_layout_or_batch(monkeypatch):
                 assert_same_bits(both_ways(function, x.contiguous(memory_format=LAST[4]), grid), expected)
 
 
+@pytest.mark.parametrize("rank", [2, 3])
+def test_an_images_gradient_is_the_same_in_pieces(monkeypatch, rank):
+    x, grid = normal(2, 2, *(5, 9, 3)[:rank]), normal(2, *(12, 6, 2)[:rank], rank)
+    grid[0, 0, 0], grid[0, 1, 1], grid[0, 2, 2], grid[1] = math.nan, math.inf, 1e17, grid[1] / 20
+    with reproducible():
+        for function in samplings(rank)[:: 3 * rank - 1]:
+            expected = both_ways(function, x, grid)[1]
+            with monkeypatch.context() as patch:
+                patch.setattr(resampling, "_TAPS", 60)
+                found = both_ways(function, x.contiguous(memory_format=LAST[x.ndim]), grid)[1]
+            assert_same_bits(found, expected)
+
+
 def test_transforms_and_second_derivatives_get_the_same_bits():
     x, theta = normal(2, 2, 4, 5), normal(2, 2, 3)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from roundonce._ops import prefixes
+from roundonce._ops import pairs, prefixes
 from roundonce._ops.base import tiling
 from roundonce.torch import reproducible
 
@@ -104,6 +104,25 @@ def test_a_distance_has_the_same_bits_in_any_batch_tile_and_mode(monkeypatch):
         tiled = with_gradients(lambda x, y: torch.cdist(x[None], y)[0], x, y)
     assert all(map(torch.equal, whole, tiled))
     assert whole[0].equal((x[:, None] - y).double().norm(dim=2).float())
+
+
+@pytest.mark.parametrize("name", ["bilinear", "multi_margin", "multi_margin sum"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_pairs_have_the_same_bits_in_tiles(name, dtype, monkeypatch):
+    x, y = normal(5, 7).to(dtype), normal(5, 7, seed=1).to(dtype)
+    with reproducible():
+        whole = with_gradients(CALLS[name], x, y)
+        monkeypatch.setattr(pairs, "_AREA", 5)
+        tiled = with_gradients(CALLS[name], x.T.contiguous().T, y.T.contiguous().T)  # which is no replay
+    assert all(map(torch.equal, whole, tiled))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # which forward mode calls
+def test_bilinear_has_every_derivative():
+    arrays = [normal(*shape).double().requires_grad_() for shape in [(2, 3), (2, 1), (4, 3, 1), (4,)]]
+    with reproducible():
+        assert torch.autograd.gradcheck(F.bilinear, arrays, check_forward_ad=True, fast_mode=True)
+        assert torch.autograd.gradgradcheck(F.bilinear, arrays, fast_mode=True)
 
 
 def test_modes_and_distinct_slices_are_pytorchs():

@@ -21,7 +21,7 @@ from roundonce._core.plans import Bags, Convert, Index, Keys, Scatter
 from roundonce._core.views import View, dense_strides
 from roundonce._ops.base.evaluating import evaluate
 from roundonce._ops.base.planner import Planner
-from roundonce._ops.windows import tiles
+from roundonce._ops.windows import ceiling, tiles
 
 Real = TypeVar("Real", Value, NDArray[np.float64])
 
@@ -92,6 +92,10 @@ def as_rows(planner: Planner, view: View, rank: int) -> View:
 
 def weigh(planner: Planner, out: View, table: View, taps: Taps) -> None:
     planner.backend.scatter(Scatter(out, None, table, taps.results, "sum", taps.weights, taps.rows))
+
+
+def tile_count(taps: int) -> int:
+    return max(ceiling(taps, _TAPS), 1)
 
 
 def tiles_of(places: Shape, taps: int) -> Iterator[tuple[range, ...]]:

@@ -16,6 +16,10 @@ from numpy.lib.stride_tricks import as_strided
 from support import assert_same_bits, bits, threads
 
 import roundonce as ro
+from roundonce._ops.base.running import run
+from roundonce._ops.grid_sampling import GridSample
+from roundonce._ops.layers.lengths import vector_norm
+from roundonce._ops.pairs import Bilinear, Margins
 from roundonce.testing._trial import takes_out
 
 # Each takes a (40, 40) array, and gives a result of that shape.
@@ -104,6 +108,19 @@ def peak_bytes(call):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def test_working_arrays_do_not_grow_with_rows_pairs_or_points():
+    x = np.random.default_rng(0).uniform(-1, 1, (4096, 1024)).astype(np.float32)
+    column, image, grid = x[:, :1], x[None, None, :512, :512], x[None, :512].reshape(1, 512, 512, 2)
+    operations = [
+        vector_norm(x, 1, [0, 1], "float32"),
+        Bilinear((x[:, :32], x[:, :32], column), None, 2),
+        Margins(x, np.zeros((4096, 1), int), column, column, None, 1.0, False, False, 1),
+        GridSample(image, grid, image, "x", "linear", "zeros", False, "float32"),
+    ]
+    with threads(2):
+        assert max(peak_bytes(lambda each=each: run(each)) for each in operations) < 24 * 2**20
 
 
 def test_no_input_is_copied_and_in_place_costs_only_what_is_touched():

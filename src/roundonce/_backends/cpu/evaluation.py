@@ -7,7 +7,7 @@ import numpy as np
 
 from roundonce._backends.axes import merge, padded_strides, size_of
 from roundonce._backends.cpu import formula_jobs as jobs
-from roundonce._backends.cpu import summing
+from roundonce._backends.cpu import long_rows, summing
 from roundonce._backends.cpu.formula_jobs import FORMULA_LANES, Action
 from roundonce._backends.cpu.jobs import CACHE_LINE, NO_STRIPS, SCRATCH_BYTES, Axes, Grid, Strips
 from roundonce._backends.cpu.layout import convert_kernel, table
@@ -165,5 +165,7 @@ def _run(plan: Evaluate, looked_up: int | None, lookup: View | None) -> None:
 
 
 def evaluate(plan: Evaluate) -> None:
-    if any(out.size for out in plan.outs):
+    if long_rows.are_long(plan):
+        long_rows.evaluate_in_pieces(plan, lambda piece: _run(piece, None, None))
+    elif any(out.size for out in plan.outs):
         _run(plan, *_table_for(plan))

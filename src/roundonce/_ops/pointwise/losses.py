@@ -33,18 +33,7 @@ _surprise_of_logit = stated(
 )
 
 
-def _hinge(x: Value, chosen: Value, is_other: Value, weight: Value, margin: Value) -> Value:
-    excess = (margin - chosen) + x
-    return where((excess > 0) & (is_other > 0), excess * weight, 0)
-
-
-def _squared_hinge(x: Value, chosen: Value, is_other: Value, weight: Value, margin: Value) -> Value:
-    return _hinge(x, chosen, is_other, weight * ((margin - chosen) + x), margin)
-
-
 FORMULAS: dict[str, Body] = {
-    "hinge": _hinge,
-    "squared_hinge": _squared_hinge,
     "mse_loss": lambda x, target: (x - target) * (x - target),
     "huber_loss": _huber,
     "smooth_l1_loss": _smooth_l1,

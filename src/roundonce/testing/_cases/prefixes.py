@@ -1,8 +1,11 @@
-"""The cases of products along an axis, and of distances."""
+"""The cases of products along an axis, and of operations on pairs."""
 
 import math
 
+import numpy as np
+
 from roundonce._ops.distances import Distances, DistancesGrad
+from roundonce._ops.pairs import Bilinear, Margins
 from roundonce._ops.prefixes import METHODS, Prefixes, PrefixesGrad
 from roundonce.testing._cases.functions import sixteenths
 from roundonce.testing._cases.record import Form, Record, internal
@@ -11,6 +14,7 @@ from roundonce.testing._generator import Case, CaseGenerator
 
 _prefixes, _prefixes_grad = internal(Prefixes), internal(PrefixesGrad)
 _distances, _distances_grad = internal(Distances), internal(DistancesGrad)
+_bilinear, _margins = internal(Bilinear), internal(Margins)
 
 
 def _lines(make: CaseGenerator) -> Case:
@@ -36,7 +40,30 @@ def _pairs_grad(make: CaseGenerator) -> Case:
     return Case(_distances_grad, (a, b, p, grad, is_transposed), {})
 
 
+def _three_of_four(make: CaseGenerator) -> Case:
+    rows, first, second, outputs = (make.pick([0, 1, 2, 3, 3]) for _ in range(4))
+    shapes = [(rows, first), (rows, second), (outputs, first, second), (rows, outputs)]
+    del shapes[absent := make.pick([0, 1, 2, 3])]
+    bias = make.data((outputs,)) if absent == 3 else None
+    return Case(_bilinear, (tuple([make.data(each) for each in shapes]), bias, absent), {})
+
+
+def _scores(make: CaseGenerator) -> Case:
+    rows, is_per_row = make.pick([0, 1, 3]), make.pick([False, True])
+    grad = make.pick([None, make.data((rows,) * is_per_row)])
+    columns = np.arange(rows)[:, None], make.data((rows, 1)), make.data((rows, 1))
+    return Case(
+        _margins, (make.data((rows, 4)), *columns, grad, 0.5, make.pick([False, True]), is_per_row, 4), {}
+    )
+
+
 _FORMS = {
+    "bilinear": (_three_of_four, _bilinear, lambda x, _: ((x[:3].T, x[:1].T, x[None, :3, :1]), None, 3)),
+    "margins": (
+        _scores,
+        _margins,
+        lambda x, ids: (x[:3], ids[:3, None], x[:3, :1], x[:3, :1], None, 1.0, False, True, 1),
+    ),
     "prefixes": (_lines, _prefixes, lambda x, _: (x[:3], 0, "cumprod")),
     "prefixes_grad": (_lines_grad, _prefixes_grad, lambda x, _: (x[:3], 0, "cumprod", x[:3])),
     "distances": (_pairs, _distances, lambda x, _: (x[:3].T, x[:3, :1].T, 2.0)),

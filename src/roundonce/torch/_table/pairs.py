@@ -6,15 +6,12 @@ import torch
 from torch import Tensor
 
 from roundonce._modes.lowering import require
-from roundonce._ops.base.tiling import AREA
 from roundonce._ops.distances import Distances
-from roundonce._ops.pointwise import pointwise
-from roundonce._ops.products import Matmul
+from roundonce._ops.pairs import Bilinear, Margins
 from roundonce.torch._table.entries import whole
-from roundonce.torch._table.operands import HALVES, float_name, number
+from roundonce.torch._table.operands import float_name
 from roundonce.torch._table.routing import composed, without_autocast
 from roundonce.torch._table.taking import recorded
-from roundonce.torch._whole import is_tracked
 
 
 def _cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
@@ -37,13 +34,7 @@ def _scores(x: Tensor, target: Tensor) -> Tensor:
     float_name(x.dtype)
     require(x.ndim <= 2 and (not x.ndim or x.shape[-1]), "the input is no batch of scores")
     require(target.dtype is torch.int64, "the targets are not int64")
-    return (x if x.ndim == 2 else x.reshape(1, -1)).double()
-
-
-def _per_class(terms: Tensor, reduction: int, has_rows: bool, dtype: torch.dtype) -> Tensor:
-    if reduction == 2:
-        return (terms.sum() / terms.shape[1]).to(dtype)
-    return (terms.mean(1) if has_rows and not reduction else terms.mean()).to(dtype)
+    return x if x.ndim == 2 else x.reshape(1, -1)
 
 
 def _multi_margin(
@@ -60,16 +51,17 @@ def _multi_margin(
     require(p in (1, 2) and target.ndim <= 1 and len(labels) == rows, "p or the targets do not fit")
     require(weight is None or (weight.ndim <= 1 and weight.numel() == classes), "the weights do not fit")
     require(((labels >= 0) & (labels < classes)).all(), "a target is not among the classes")
-    is_other = torch.arange(classes, device=x.device) != labels
     factor = scores.new_ones(1, 1) if weight is None else weight.detach().reshape(-1)[labels]
-    operands = scores, scores.gather(1, labels), is_other, factor, number(margin, x.device, 0, torch.float64)
-    terms = recorded(pointwise("hinge" if p == 1 else "squared_hinge", operands, "float64"))
-    return _per_class(terms, reduction, target.ndim > 0, x.dtype)
+    is_per_row = bool(target.ndim) and not reduction
+    count = 1 if reduction == 2 else classes if is_per_row else scores.numel()
+    how = float(margin), p == 2, is_per_row, max(count, 1)
+    loss: Tensor = recorded(Margins(scores, labels, scores.detach().gather(1, labels), factor, None, *how))
+    return (loss / classes if reduction == 2 else loss if count else loss / 0).to(x.dtype)
 
 
 def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     """With the targets' scores in order, those within a class's margin are a prefix, so no pair is formed."""
-    scores = _scores(x, target)
+    scores = _scores(x, target).double()
     fits = target.shape == x.shape or (max(x.ndim, target.ndim) <= 1 and target.numel() == x.numel())
     require(fits and ((target >= -1) & (target < scores.shape[1])).all(), "the targets do not fit")
     labels = target.reshape(scores.shape)
@@ -81,25 +73,21 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     reach = (scores + 1).where(is_other & ~scores.isnan(), -math.inf).contiguous()
     counts = torch.searchsorted(chosen.detach().contiguous(), reach.detach())
     totals = torch.nn.functional.pad(chosen.cumsum(1), (1, 0)).gather(1, counts)
-    return _per_class(reach.where(counts > 0, 0) * counts - totals, reduction, x.ndim == 2, x.dtype)
+    terms = reach.where(counts > 0, 0) * counts - totals
+    if reduction == 2:
+        return (terms.sum() / terms.shape[1]).to(x.dtype)
+    return (terms.mean(1) if x.ndim == 2 and not reduction else terms.mean()).to(x.dtype)
 
 
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """It is `linear` on the products of each row's pairs, in a type that holds them if there is one."""
-    name, wide = float_name(a.dtype, b, weight, bias), "float32" if a.dtype in HALVES else "float64"
+    float_name(a.dtype, b, weight, bias)
     fits = (
         a.ndim and b.ndim and a.shape[:-1] == b.shape[:-1] and weight.shape[1:] == (a.shape[-1], b.shape[-1])
     )
     require(fits and (bias is None or bias.shape == weight.shape[:1]), "the shapes do not fit")
-    rows, matrix = math.prod(a.shape[:-1]), weight.flatten(1).T
-    is_kept = is_tracked(
-        a, b, weight, *[] if bias is None else [bias]
-    )  # a gradient sums over all rows at once
-    step = max(rows if is_kept else 32 * AREA // max(len(matrix), 1), 1)
-    sides = a.reshape(rows, a.shape[-1], 1).split(step), b.reshape(rows, 1, b.shape[-1]).split(step)  # type: ignore[no-untyped-call]
-    products = (recorded(pointwise("mul", pair, wide)).flatten(1) for pair in zip(*sides, strict=True))
-    parts = [recorded(Matmul(each, matrix, bias, name)) for each in products]
-    return torch.cat(parts).view(*a.shape[:-1], len(weight))
+    rows = [each.reshape(math.prod(a.shape[:-1]), each.shape[-1]) for each in (a, b)]
+    result: Tensor = recorded(Bilinear((*rows, weight), bias, 3))
+    return result.view(*a.shape[:-1], len(weight))
 
 
 def _conv_tbc(x: Tensor, weight: Tensor, bias: Tensor, pad: int = 0) -> Tensor:
