@@ -125,6 +125,20 @@ def test_bilinear_has_every_derivative():
         assert torch.autograd.gradgradcheck(F.bilinear, arrays, fast_mode=True)
 
 
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+def test_a_nan_reaches_a_distances_gradient(p):
+    with reproducible():
+        _, grad, _ = with_gradients(
+            lambda x, y: torch.cdist(x, y, p), torch.tensor([[math.nan], [1]]), normal(1, 1)
+        )
+    assert grad.isnan().tolist() == [[True], [False]]
+
+
+def test_a_bad_list_of_labels_is_an_error_and_no_refusal():
+    with reproducible(), pytest.raises(RuntimeError, match="target is out of range"):
+        F.multilabel_margin_loss(normal(5, 7), LISTS + 1)
+
+
 def test_modes_and_distinct_slices_are_pytorchs():
     x = normal(12, 2).round()
 

@@ -75,6 +75,9 @@ def test_each_group_is_a_product_of_its_own(ranks):
         )
     with pytest.raises(RuntimeError, match=r"(?i)offset"):
         torch._grouped_mm(a, b, torch.tensor([1]))
+    for bad in [[5, 3, 7], [-1, 3, 7], [3, 3, 17]] * (ends is not None):
+        with pytest.raises(RuntimeError, match="offs must ascend"):
+            torch._grouped_mm(a, b, torch.tensor(bad, dtype=torch.int32))
 
 
 def test_counts_and_weights_are_summed_exactly():
@@ -248,6 +251,8 @@ def test_a_rows_ctc_loss_is_the_same_alone_and_infinite_if_no_path_fits():
     assert not grads[0][6:, 3].any()
     with pytest.raises(RuntimeError, match="not among the 4 classes"):
         functional.ctc_loss(scores, TARGETS, TIMES, [4] * 5)
+    with pytest.raises(RuntimeError, match="input_lengths must be at most"):
+        functional.ctc_loss(scores, TARGETS, [len(scores) + 1] * 5, [1] * 5)
 
 
 def test_the_reference_takes_a_chirp_to_the_same_bits():

@@ -194,3 +194,6 @@ class CtcLossGrad(_Ctc, counts_as="exp"):
         evaluate(
             planner, _slope, [result], shape, *arguments, working=narrow, zero_infinity=self.zero_infinity
         )
+
+    def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
+        raise NotImplementedError("the gradient of ctc_loss has no derivative of its own")

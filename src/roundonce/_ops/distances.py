@@ -39,9 +39,9 @@ def _pull(a: Value, b: Value, grad: Value, distance: Value, order: Value, *, pla
     if plain is None:
         size = power(abs(gap) / distance, order - 1)
     elif plain == math.inf:  # as in PyTorch, each of the largest gets the whole gradient
-        size = where(abs(gap).equals(distance), gap.like(1), 0)
+        size = where(abs(gap).equals(distance), 1, where(is_nan(distance), distance, 0))
     else:
-        size = abs(gap) / distance if plain == 2 else gap.like(plain)
+        size = abs(gap) / distance if plain == 2 else where(is_nan(gap), gap, 1) if plain else gap.like(0)
     return where(gap.equals(0) | distance.equals(0), 0, grad * where(gap < 0, -size, size))
 
 
@@ -126,4 +126,6 @@ class DistancesGrad(_Pairs, counts_as="exp"):
             planner.backend.reduce(Reduce(out, terms.move_to_front([*range(rank), rank + 1])))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
-        raise NotImplementedError("the gradient of cdist has no derivative of its own")
+        raise NotImplementedError(
+            "cdist and pdist have no second derivative: take the norm of the differences instead"
+        )

@@ -262,4 +262,6 @@ class PrefixesGrad(_Prefixes, counts_as="exp"):
                 _run(planner, method.slope, [out], *known, *_fields(after.flip(-1), 1, x.shape[-1]))
 
     def vjp(self, on: Framework, wanted: Collection[str], *grads: Array) -> Gradients:
-        raise NotImplementedError(f"the gradient of {self.method} has no derivative of its own")
+        raise NotImplementedError(
+            f"{self.method} has no second derivative: write it with log, exp and sum or cumsum instead"
+        )

@@ -3,28 +3,31 @@
 import torch
 from torch import Tensor
 
-from roundonce._modes.lowering import require
 from roundonce._ops.ctc import CtcLoss
 from roundonce.torch._table.entries import whole
-from roundonce.torch._table.operands import INTEGERS, Sizes, float_name
+from roundonce.torch._table.operands import INTEGERS, Sizes, float_name, insist
 from roundonce.torch._table.routing import composed
 from roundonce.torch._whole import applied
 
 
 def _listed(lengths: Tensor | Sizes, rows: int) -> list[int]:
-    require(not isinstance(lengths, Tensor) or lengths.dtype in INTEGERS, "the lengths are no integers")
+    insist(
+        not isinstance(lengths, Tensor) or lengths.dtype in INTEGERS, "ctc_loss: the lengths are no integers"
+    )
     found = lengths.flatten().tolist() if isinstance(lengths, Tensor) else list(lengths)
-    require(len(found) == rows and min(found) >= 0, "the lengths do not fit the batch")
+    insist(len(found) == rows and min(found) >= 0, "ctc_loss: the lengths do not fit the batch")
     return found
 
 
 def _states(targets: Tensor, counts: list[int], blank: int) -> Tensor:
     """Put blanks around each row's labels. Those may be padded, or lie end to end."""
     if targets.ndim == 1:
-        require(len(targets) == sum(counts), "the lengths do not add up to the targets")
+        insist(len(targets) == sum(counts), "ctc_loss: the lengths do not add up to the targets")
     else:
-        require(targets.ndim == 2 and len(targets) == len(counts), "the targets do not fit the batch")
-        require(max(counts) <= targets.shape[1], "the targets are too short")
+        insist(
+            targets.ndim == 2 and len(targets) == len(counts), "ctc_loss: the targets do not fit the batch"
+        )
+        insist(max(counts) <= targets.shape[1], "ctc_loss: the targets are too short")
     places = torch.arange(max(counts), device=targets.device)
     is_label = places < places.new_tensor(counts)[:, None]
     states = places.new_full((len(counts), 2 * len(places) + 1), blank)
@@ -43,14 +46,16 @@ def _ctc_loss(
     zero_infinity: bool = False,
 ) -> Tensor:
     float_name(scores.dtype)
-    require(scores.ndim in (2, 3) and scores.numel(), "the input is no batch of sequences")
+    insist(scores.ndim in (2, 3) and scores.numel(), "ctc_loss: the input is no batch of sequences")
     batch = scores if scores.ndim == 3 else scores.unsqueeze(1)
     times, rows, classes = batch.shape
     lengths, counts = _listed(input_lengths, rows), _listed(target_lengths, rows)
-    require(max(lengths) <= times and 0 <= blank < classes, "a length or the blank is out of range")
+    insist(max(lengths) <= times, f"ctc_loss: input_lengths must be at most {times}, not {max(lengths)}")
+    insist(0 <= blank < classes, f"ctc_loss: blank is not among the {classes} classes")
     states = _states(targets, counts, blank).to(scores.device)
-    if ((states < 0) | (states >= classes)).any():  # PyTorch would read out of bounds
-        raise RuntimeError(f"ctc_loss: a target is not among the {classes} classes")
+    insist(
+        ((states >= 0) & (states < classes)).all(), f"ctc_loss: a target is not among the {classes} classes"
+    )
     sizes = states.new_tensor(counts)
     losses: Tensor = applied(CtcLoss(batch, states, states.new_tensor(lengths), 2 * sizes, zero_infinity))
     if reduction == 1:

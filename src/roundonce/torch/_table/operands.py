@@ -40,6 +40,12 @@ def narrow_name(dtype: torch.dtype) -> str:
     return NARROW[dtype]
 
 
+def insist(condition: object, complaint: str) -> None:
+    """For a mistake that PyTorch would let through, or would report only in a kernel that is refused."""
+    if not condition:
+        raise RuntimeError(complaint)
+
+
 def float_name(dtype: torch.dtype, *others: Tensor | None) -> str:
     """The others must have this type too."""
     for each in others:

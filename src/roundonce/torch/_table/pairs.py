@@ -9,7 +9,7 @@ from roundonce._modes.lowering import require
 from roundonce._ops.distances import Distances
 from roundonce._ops.pairs import Bilinear, Margins
 from roundonce.torch._table.entries import whole
-from roundonce.torch._table.operands import float_name
+from roundonce.torch._table.operands import float_name, insist
 from roundonce.torch._table.routing import composed, without_autocast
 from roundonce.torch._table.taking import recorded
 
@@ -63,7 +63,10 @@ def _multilabel_margin(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     """With the targets' scores in order, those within a class's margin are a prefix, so no pair is formed."""
     scores = _scores(x, target).double()
     fits = target.shape == x.shape or (max(x.ndim, target.ndim) <= 1 and target.numel() == x.numel())
-    require(fits and ((target >= -1) & (target < scores.shape[1])).all(), "the targets do not fit")
+    insist(fits, "multilabel_margin_loss: target must have the input's shape")
+    insist(
+        ((target >= -1) & (target < scores.shape[1])).all(), "multilabel_margin_loss: target is out of range"
+    )
     labels = target.reshape(scores.shape)
     is_listed = (labels < 0).cumsum(1) == 0
     labels = labels.clamp(min=0)

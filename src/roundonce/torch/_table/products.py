@@ -21,6 +21,7 @@ from roundonce.torch._table.operands import (
     NARROW,
     Type,
     float_name,
+    insist,
     narrow_name,
 )
 from roundonce.torch._table.routing import composed
@@ -170,8 +171,13 @@ def _grouped(
         return run(Matmul(a, b, None, name))
     require(2 in ranks and ends.ndim == 1 and ends.dtype is torch.int32, "the offsets are no list of int32")
     require(all(len(each) == len(ends) for each in (a, b) if each.ndim == 3), "a group has no matrix")
+    stops, length = [0, *ends.tolist()], a.shape[-2] if b.ndim == 3 else b.shape[-1 if a.ndim == 3 else 0]
+    insist(
+        stops == sorted(stops) and stops[-1] <= length,
+        f"grouped_mm: offs must ascend from 0 to at most {length}",
+    )
     result = a.new_zeros(*ends.shape * (ranks == (2, 2)), a.shape[-2], b.shape[-1])
-    for group, part in enumerate(map(slice, [0, *(stops := ends.tolist())], stops)):
+    for group, part in enumerate(map(slice, stops, stops[1:])):
         if ranks == (2, 2):
             left, right, out = a[:, part], b[part], result[group]
         elif ranks == (2, 3):
