@@ -7,7 +7,7 @@ from support import assert_same_bits, reference
 from torch import nn
 
 import roundonce as ro
-from roundonce.torch import convert
+from roundonce.torch import convert, reproducible
 
 ROWS, WIDTH = 5, 6  # the rows do not divide evenly
 STEP_ORDERS = pytest.mark.parametrize("convert_first", [True, False])
@@ -86,3 +86,22 @@ def test_tensor_parallelism(group, way, convert_first):
         weight = model[0].weight
         assert weight.grad.placements == weight.placements
         assert_same_bits(weight.grad.full_tensor(), whole[0].weight.grad)
+
+
+@on_ranks(2)
+def test_activations_and_losses_on_dtensors_have_the_plain_gradients(group):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def gradient(x, target):
+        nn.functional.huber_loss(
+            nn.functional.mish(x.requires_grad_()), target, reduction="none"
+        ).sum().backward()
+        return x.grad
+
+    x, target = torch.linspace(-4, 4, 2 * ROWS * WIDTH).bfloat16().view(2, ROWS, WIDTH)
+    spread = [
+        distribute_tensor(each, mesh_of(group), [how]) for each, how in [(x, Shard(0)), (target, Replicate())]
+    ]
+    with reproducible():
+        found, expected = gradient(*spread), gradient(x.clone(), target)
+    assert_same_bits(found.full_tensor(), expected)

@@ -23,7 +23,6 @@ LAYERS = """
     linear layer_norm rms_norm group_norm batch_norm instance_norm embedding embedding_bag normalize
     gelu silu relu relu6 leaky_relu prelu elu selu celu softplus logsigmoid mish hardsigmoid hardswish glu
     threshold cross_entropy nll_loss mse_loss l1_loss huber_loss smooth_l1_loss soft_margin_loss kl_div
-    ctc_loss
     binary_cross_entropy binary_cross_entropy_with_logits scaled_dot_product_attention
     conv1d conv2d conv_transpose1d conv_transpose2d avg_pool2d avg_pool3d adaptive_avg_pool2d max_pool2d
     interpolate grid_sample max_unpool2d

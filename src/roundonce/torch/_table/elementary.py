@@ -1,4 +1,4 @@
-"""Further functions, activations and losses. They stand in before autograd, and have our gradients."""
+"""Further functions, activations and losses. They are met before autograd, and have our gradients."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
@@ -21,8 +21,12 @@ from roundonce.torch._table.routing import composed
 from roundonce.torch._whole import applied
 
 
+def _is_sharded(x: object) -> bool:
+    return hasattr(x, "device_mesh")
+
+
 def ours(function: Lowering) -> Lowering:
-    """A tensor that wraps others, such as a DTensor, unwraps them first, and so has no gradient of ours."""
+    """A tensor that wraps others unwraps them first, so only a DTensor has a gradient of ours."""
 
     @wraps(function)
     def checked(*args: Any, **keywords: Any) -> Any:
@@ -30,7 +34,8 @@ def ours(function: Lowering) -> Lowering:
         if not any(hasattr(each, "__tensor_flatten__") for each in tensors):
             return function(*args, **keywords)
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
-            raise UncoveredError("its gradient is not covered on tensors that wrap others")
+            require(all(map(_is_sharded, tensors)), "its gradient is not covered on tensors that wrap others")
+            return function(*args, **keywords)
         return None
 
     return composed(checked)
@@ -38,6 +43,10 @@ def ours(function: Lowering) -> Lowering:
 
 def formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
     result = float_name(dtype)  # before any operand is cast
+    if any(map(_is_sharded, operands)):
+        from roundonce.torch import _shards  # only a program with DTensors pays for importing them
+
+        return _shards.on_each(lambda *parts: formula(name, dtype, parts, *numbers), operands)
     found: Tensor = applied(pointwise(name, as_arrays(operands, dtype), result, numbers))
     return found
 
@@ -119,6 +128,8 @@ def _loss(
     losses = formula(
         name, torch.promote_types(dtype, torch.float32) if reduction else dtype, operands, *numbers
     )
+    if reduction and _is_sharded(losses):
+        return (losses.mean() if reduction == 1 else losses.sum()).to(dtype)
     axes = tuple(range(losses.ndim))
     return applied((Mean if reduction == 1 else Sum)(losses, axes, False, result)) if reduction else losses
 
