@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from roundonce._backends.axes import merge, reduction_axes, size_of
 from roundonce._backends.cpu import jobs, summing
 from roundonce._backends.cpu.layout import Columns, convert_kernel, table
@@ -111,7 +109,7 @@ def expand(plan: Expand) -> View:
     """Make room for the most parts that such terms can need. Pages that none reaches stay untouched."""
     source, rank, factor = plan
     limbs = summing.rounding(FLOAT64, tuple([view.dtype for view in (source, factor) if view])).limbs
-    parts = host_array((32 * limbs // FLOAT64.precision + 1, *source.shape[:rank]), FLOAT64, np.zeros)
-    last = host_array((), INT64, np.zeros)
+    parts = host_array((32 * limbs // FLOAT64.precision + 1, *source.shape[:rank]), FLOAT64, is_zeroed=True)
+    last = host_array((), INT64, is_zeroed=True)
     reduce(Reduce(parts.permute(range(1, rank + 1)), source, 1, factor), parts.strides[0], last.address)
     return parts.part(0, 0, int(last.owner[0]) + 1)
