@@ -36,6 +36,7 @@ from roundonce.torch._operators import BEFORE_BACKEND, BEFORE_TRANSFORMS, COMPOS
 from roundonce.torch._pausing import is_paused
 
 Override: TypeAlias = Callable[..., Any]
+Proceed: TypeAlias = Callable[..., Any]
 _Chain: TypeAlias = tuple[tuple[int, Override], ...]
 
 PATCH, REPRODUCIBLE, WATCH, CHIP = 1, 2, 4, 8  # the layers; a call meets the last first

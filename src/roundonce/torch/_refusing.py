@@ -15,6 +15,7 @@ from torch import Tensor
 from roundonce._arrays.torch_private import current_node, has, tree_leaves, tree_map_only
 from roundonce._modes import reproducible
 from roundonce.torch import _operators
+from roundonce.torch._dispatcher import Proceed
 
 _in_flight: set[FrameType] = set()
 _MAKING_ONE_CALL = ("torch.nn.functional", "torch.nn.modules.", "torch.autograd.graph")
@@ -71,7 +72,7 @@ def refuse(name: str, tensors: list[Tensor], reason: str = "") -> None:
         reproducible.refuse(name, types_of(tensors), node.name() if node else "", reason)
 
 
-def declined(name: str, reason: str, proceed: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
+def declined(name: str, reason: str, proceed: Proceed, args: Any, keywords: dict[str, Any]) -> Any:
     """Let PyTorch say first what is wrong with a bad call. It does so on copies, since we may yet refuse."""
     tensors = tensors_in(args, keywords)
     if any(each.is_meta for each in tensors):
@@ -90,7 +91,7 @@ def declined(name: str, reason: str, proceed: Callable[..., Any], args: Any, key
 def refusing(name: str, reason: str = "") -> Callable[..., Any]:
     """Return the override of an operator that we do not cover."""
 
-    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def override(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         tensors = tensors_in(args, keywords)
         if not any(each.is_meta for each in tensors):  # which have no bits
             remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, name))

@@ -7,7 +7,7 @@ is counted by the nodes of its graph, and not by their kernels.
 import functools
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -22,10 +22,9 @@ from roundonce._modes.chip import GradientCheck
 from roundonce._ops.base.operation import OPERATIONS
 from roundonce.torch import _origins
 from roundonce.torch._chip import names
+from roundonce.torch._dispatcher import Proceed
 from roundonce.torch._table import entry_of
 from roundonce.torch._table.entries import Stock
-
-_Proceed = Callable[..., Any]
 
 _HAS_HOOK, _LAST_PASS = "roundonce.has_hook", "roundonce.last_pass"  # keys of a node's metadata
 _ADDITIONS = ("aten::add.Tensor", "aten::add_.Tensor")
@@ -80,7 +79,7 @@ def _named(name: str, args: Any, tensors: list[Tensor]) -> tuple[str, str | None
     return names.call(name), "conv_transpose" if operator == "conv" and args[6] else operator
 
 
-def _unchecked(proceed: _Proceed, args: Any, keywords: dict[str, Any]) -> Any:
+def _unchecked(proceed: Proceed, args: Any, keywords: dict[str, Any]) -> Any:
     with applying(chip.unchecked(current_settings())):
         return proceed(*args, **keywords)
 
@@ -109,7 +108,7 @@ def _check(name: str, args: Any, keywords: dict[str, Any]) -> None:
         chip.check_support(names.gradient(node.name()), None, _type_name(tensors), place)
 
 
-def kernel(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+def kernel(name: str, proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Check a call that `whole` has not."""
     if not chip.is_checking():
         return proceed(*args, **keywords)
@@ -122,7 +121,7 @@ def _hook(check: GradientCheck, grads: Sequence[Tensor | None]) -> None:
         check(current_backward_pass(), _type_name(tensors))
 
 
-def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+def whole(name: str, proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Check a call before autograd sees it, and its gradient when that is taken, but none of their parts."""
     if not chip.is_checking() or not _are_real(tensors := _tensors(args, keywords)):
         return proceed(*args, **keywords)
@@ -139,7 +138,7 @@ def whole(name: str, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
     return result
 
 
-def our_kernel(proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+def our_kernel(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Our operators count their own calls, but only the graph knows whose gradient one is."""
     node = current_node()
     if node is None or not (found := _OUR_NODE.match(node.name())):

@@ -1,7 +1,7 @@
 """`patch`: our operators in place of PyTorch's kernels that sum."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,28 +12,26 @@ from roundonce._core.shape_dtype import type_name
 from roundonce._core.shared import Shared
 from roundonce._modes.patch import Coverage
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import PATCH, overriding, overriding_everywhere
+from roundonce.torch._dispatcher import PATCH, Proceed, overriding, overriding_everywhere
 from roundonce.torch._fused_layers import fast_path_off
 from roundonce.torch._patch import addends, layers, whole_calls
 from roundonce.torch._patch.answering import answer, takes
 from roundonce.torch._pausing import resumed
 from roundonce.torch._table import PRODUCTS, SPARSE, SPELLINGS, SUMS, norm_gradient, sparse, summing_of
 
-_Proceed = Callable[..., Any]
-
 
 def _coverage() -> Coverage:
     return Coverage(bool(_float32.holders), bool(_products.holders))
 
 
-def _kernel(name: str, is_always_whole: bool, proceed: _Proceed, /, *args: Any, **keywords: Any) -> Any:
+def _kernel(name: str, is_always_whole: bool, proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     summing = summing_of(name, args) if is_always_whole or whole_calls.is_whole(args[0]) else None
     if summing is None or not takes(_coverage(), summing, args, keywords):
         return proceed(*args, **keywords)
     return answer(name, summing, proceed, args, keywords)
 
 
-def _repeat(proceed: _Proceed, x: Tensor, repeats: list[int]) -> Any:
+def _repeat(proceed: Proceed, x: Tensor, repeats: list[int]) -> Any:
     # PyTorch's backward sums, and so rounds, once per new axis. With none new, it takes a single sum.
     if x.requires_grad and _coverage().takes([type_name(x)]):
         for _ in range(len(repeats) - x.ndim):
@@ -50,7 +48,7 @@ def _bilinear(*args: Any) -> Any:
 
 
 @_operators.Remembered
-def _guard(name: str) -> _Proceed | None:
+def _guard(name: str) -> Proceed | None:
     is_ours = any(name in each for each in (SUMS, PRODUCTS, SPELLINGS, SPARSE))
     return whole_calls.left_alone if not is_ours and whole_calls.may_sum_within(name) else None
 
@@ -68,7 +66,7 @@ def _taking(names: Iterable[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _taking_sums() -> Iterator[None]:
-    at_autograd: dict[str, _Proceed] = {
+    at_autograd: dict[str, Proceed] = {
         **dict.fromkeys(SPELLINGS, whole_calls.at_autograd),
         "aten::repeat": _repeat,
         **norm_gradient.AT_AUTOGRAD,

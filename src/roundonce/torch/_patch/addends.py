@@ -1,7 +1,6 @@
 """Products to which PyTorch would add their addend only after it has rounded them."""
 
 import contextlib
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,9 @@ from roundonce._modes.lowering import DECLINED
 from roundonce._modes.patch import Coverage
 from roundonce._ops.products import Matmul
 from roundonce._ops.scaled import fit_float32, scaled
-from roundonce.torch._dispatcher import has_memory
+from roundonce.torch._dispatcher import Proceed, has_memory
 from roundonce.torch._table.operands import NARROW
 from roundonce.torch._whole import is_overseen, may_take
-
-Proceed = Callable[..., Any]
 
 
 def _are_alike(first: Tensor, *others: Tensor) -> bool:

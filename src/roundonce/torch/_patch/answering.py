@@ -1,7 +1,6 @@
 """Answering a call of a kernel that sums, with PyTorch's own errors, warnings and rules for `out`."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from roundonce._arrays.torch_private import tree_leaves
 from roundonce._modes.lowering import DECLINED, UncoveredError
 from roundonce._modes.patch import Coverage
-from roundonce.torch._dispatcher import has_memory
+from roundonce.torch._dispatcher import Proceed, has_memory
 from roundonce.torch._table.entries import Summing
 from roundonce.torch._table.operands import NARROW
 from roundonce.torch._table.routing import over_stock
@@ -33,7 +32,7 @@ def _clash(written: Tensor, read: object) -> bool:
 
 
 def answer(
-    name: str, summing: Summing, proceed: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+    name: str, summing: Summing, proceed: Proceed, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     if summing.needs_stock:
         with contextlib.suppress(UncoveredError):

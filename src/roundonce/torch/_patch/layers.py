@@ -1,7 +1,6 @@
 """Composite operators that `patch` takes whole, by the formulas of `roundonce.nn`."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +10,10 @@ from roundonce._core.shape_dtype import type_name
 from roundonce._modes.lowering import DECLINED
 from roundonce._modes.patch import Coverage
 from roundonce._ops.layers.attention import Attention
+from roundonce.torch._dispatcher import Proceed
 from roundonce.torch._table.layers import check_attention
 from roundonce.torch._table.losses import labelled
 from roundonce.torch._whole import is_tracked, laid_out_as_query, may_take, whole
-
-Proceed = Callable[..., Any]
 
 
 def _may_take(x: Tensor, *others: Tensor | None) -> bool:

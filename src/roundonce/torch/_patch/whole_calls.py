@@ -8,14 +8,13 @@ Inference mode turns the key off for every call, so we also meet each kernel tha
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import PATCH, seeing_within
+from roundonce.torch._dispatcher import PATCH, Proceed, seeing_within
 from roundonce.torch._table import rounds_nothing
 
 # These have no sum of floats that we would take, and would only be slowed.
@@ -33,7 +32,7 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-def at_autograd(proceed: Callable[..., Any], x: Any, *args: Any, **keywords: Any) -> Any:
+def at_autograd(proceed: Proceed, x: Any, *args: Any, **keywords: Any) -> Any:
     """Note a whole call, unless it is of a sparse tensor, whose kernels are made of dense calls."""
     outer = _thread.has_passed_autograd
     _thread.has_passed_autograd = isinstance(x, Tensor) and x.layout == torch.strided
@@ -56,7 +55,7 @@ def _is_sparse(x: object) -> bool:
     return isinstance(x, Tensor) and x.layout != torch.strided
 
 
-def left_alone(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def left_alone(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     """Run a kernel as it is. One of sparse tensors may still hand those on to a call that we take."""
     if not any(map(_is_sparse, args)):
         return proceed(*args, **keywords)

@@ -9,7 +9,7 @@ import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from roundonce._arrays import torch_private
 from roundonce._arrays.torch_private import non_persistent_names
 from roundonce._modes.reproducible import blocks
-from roundonce.torch._dispatcher import Override, has_memory, unseen
+from roundonce.torch._dispatcher import Override, Proceed, has_memory, unseen
 from roundonce.torch._pausing import replaced
 from roundonce.torch._refusing import refuse
 
@@ -99,7 +99,7 @@ def keeping_origin(name: str, override: Override | None) -> Override | None:
     if name not in _SOURCES:
         return override
 
-    def copying(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def copying(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         result = override(proceed, *args, **keywords) if override else proceed(*args, **keywords)
         if _from_outside and _storage(args[_SOURCES[name]]) in _from_outside:
             _from_outside.update(each for each in [_storage(result)] if each is not None)

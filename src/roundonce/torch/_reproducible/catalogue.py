@@ -1,7 +1,6 @@
 """Which override each of PyTorch's operators gets."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from roundonce._arrays.torch_private import call_kernel, dispatch_key, operator_names
 from roundonce._modes.lowering import Lowering
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import Override
+from roundonce.torch._dispatcher import Override, Proceed
 from roundonce.torch._refusing import declined, refusing, tensors_in
 from roundonce.torch._reproducible.guards import guarded
 from roundonce.torch._reproducible.machines import on_known_machines
@@ -41,7 +40,7 @@ def lowered(name: str, lowering: Lowering) -> Override:
         return real
     on_complex = routed(name, other, functools.partial(declined, name))
 
-    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def override(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         for each in args:
             if type(each) is complex or (isinstance(each, Tensor) and each.dtype.is_complex):
                 return on_complex(proceed, *args, **keywords)
@@ -51,7 +50,7 @@ def lowered(name: str, lowering: Lowering) -> Override:
 
 
 def _unless_integers(otherwise: Override) -> Override:
-    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def override(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         if getattr(args[0], "dtype", None) in INTEGERS or isinstance(args[0], list):
             types = {each.dtype for each in tensors_in(args, keywords)} | {keywords.get("dtype")}
             if types - {None} <= INTEGERS:

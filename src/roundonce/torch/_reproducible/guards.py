@@ -1,10 +1,9 @@
 """What every kernel's call meets first, be it ours or PyTorch's: the machine, overlaps and hidden casts."""
 
-from collections.abc import Callable
 from typing import Any
 
 from roundonce._arrays.torch_private import has_kernel
-from roundonce.torch._dispatcher import Override
+from roundonce.torch._dispatcher import Override, Proceed
 from roundonce.torch._operators import written
 from roundonce.torch._reproducible.machines import on_known_machines
 from roundonce.torch._reproducible.overlaps import reading_first
@@ -19,7 +18,7 @@ _WIDENING = "aten::_local_scalar_dense"  # to a Python float, which a flushing t
 _READING_NO_NUMBER = ("aten::zero_", "aten::neg")
 
 
-def _proceeding(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def _proceeding(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     return proceed(*args, **keywords)
 
 

@@ -2,14 +2,13 @@
 
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from roundonce._dispatch.catalogue import default_for
-from roundonce.torch._dispatcher import Override
+from roundonce.torch._dispatcher import Override, Proceed
 from roundonce.torch._refusing import refuse
 from roundonce.torch._table import spellings
 
@@ -51,7 +50,7 @@ def _complaint(tensors: list[Tensor], grain: int) -> str | None:
 def on_known_machines(name: str, override: Override) -> Override:
     is_copy, grain = name == "aten::copy_", _GRAIN // 16 if spellings(name)[2] in _FINE_GRAINED else _GRAIN
 
-    def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def checking(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         if _SMALLEST_NORMAL / 2 and "out" not in keywords:
             is_sound = torch.get_num_threads() <= _thread.sound_workers
             for each in args:

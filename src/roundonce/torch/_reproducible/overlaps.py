@@ -1,7 +1,6 @@
 """Writes that meet their sources in memory, whose outcome PyTorch leaves to the order of its loops."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from roundonce._core.dtypes import UINT8
 from roundonce._core.views import View
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import Override
+from roundonce.torch._dispatcher import Override, Proceed
 from roundonce.torch._refusing import refuse
 from roundonce.torch._whole import may_take
 
@@ -83,7 +82,7 @@ def reading_first(name: str, override: Override, writes_one_value: bool) -> Over
     places, keys = zip(*written, strict=True)
     is_elementwise = torch.Tag.pointwise in _operators.operator(name).tags or name == "aten::copy_"
 
-    def reading(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def reading(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         if places == (0,) and args and _is_plainly_apart(*args, *keywords.values()):
             return override(proceed, *args, **keywords)
         for place, key in written:
@@ -106,7 +105,7 @@ def writing_apart(name: str, override: Override) -> Override:
     """For an override before autograd. It has its whole result before it writes, so its sources are safe."""
     written = _operators.written(name)
 
-    def checking(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def checking(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         for place, key in written:
             out = args[place] if place < len(args) else keywords[key]
             # The copy notices an expanded tensor by itself.

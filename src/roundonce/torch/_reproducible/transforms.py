@@ -1,7 +1,7 @@
 """Meeting calls before torch.func does, since its transforms would split them up in their own ways."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from roundonce._arrays.torch_private import call_kernel, dispatch_key, is_mapped
 from roundonce._modes.lowering import Lowering, UncoveredError
 from roundonce._ops.products import Matmul
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import REPRODUCIBLE, Override, seen_by
+from roundonce.torch._dispatcher import REPRODUCIBLE, Override, Proceed, seen_by
 from roundonce.torch._reproducible.catalogue import lowered
 from roundonce.torch._table.operands import FLOATS, float_name
 from roundonce.torch._whole import applied
@@ -44,7 +44,7 @@ _RANKS = {"aten::addmm": (2, 2), "aten::addmv": (2, 1), "aten::baddbmm": (3, 3)}
 def _spelled_out(name: str) -> Override:
     parts = functools.partial(call_kernel, _operators.operator(name), dispatch_key(_operators.COMPOSITE))
 
-    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def override(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         return seen_by(REPRODUCIBLE, parts, *args, **keywords)
 
     return override

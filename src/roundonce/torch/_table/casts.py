@@ -17,7 +17,7 @@ from roundonce._core.dtypes import FLOAT8_E4M3FN, FLOAT32
 from roundonce._ops.base.running import run
 from roundonce._ops.cast import Cast, SaturatingCast
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import REPRODUCIBLE, Override, has_memory, seen_by
+from roundonce.torch._dispatcher import REPRODUCIBLE, Override, Proceed, has_memory, seen_by
 from roundonce.torch._refusing import refuse
 from roundonce.torch._table.operands import INTEGERS
 
@@ -150,7 +150,7 @@ def with_settled_operands(name: str, override: Override) -> Override:
     names = _argument_names(name)
     takes_indices, fills = bool(names & {"index", "indices", "sorter"}), "value" in names
 
-    def settling(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def settling(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
         if fills and tensors[0].dtype in _LONG:
             args = (*args[:-1], _as_filling(args[-1], tensors[0].dtype))
@@ -169,7 +169,7 @@ def with_result_rounded_once(name: str, override: Override) -> Override:
         return override
     ((place, key),) = written
 
-    def rounding(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def rounding(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         out = args[place] if place < len(args) else keywords.get(key)
         if not isinstance(out, Tensor) or out.dtype not in _SHORT:
             return override(proceed, *args, **keywords)

@@ -158,12 +158,13 @@ def _with_logits(
     return _loss("binary_cross_entropy_with_logits", target.dtype, [x, target, *factors], reduction)
 
 
-_PLAIN = "erfinv exp2 log2 log10 tan sinh cosh"
+_FUNCTIONS = "erfinv exp2 log2 log10 tan sinh cosh"
+_ACTIVATIONS = "hardsigmoid hardswish mish"
 
 TABLE = whole(
     {
-        **{name: plain(name) for name in _PLAIN.split()},
-        **{name: plain(name, takes_integers=False) for name in ("mish", "hardsigmoid", "hardswish")},
+        **{name: plain(name) for name in _FUNCTIONS.split()},
+        **{name: plain(name, takes_integers=False) for name in _ACTIVATIONS.split()},
         "log_sigmoid": ours(_log_sigmoid),
         "leaky_relu": of_one(lambda slope=0.01: ("leaky_relu", slope)),
         "elu": of_one(lambda alpha=1, scale=1, input_scale=1: ("elu", alpha, scale, input_scale)),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from roundonce._modes.lowering import Lowering
-from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
+from roundonce.torch._dispatcher import REPRODUCIBLE, Proceed, seen_by
 from roundonce.torch._table.routing import without_autocast
 
 PREFIX = "_foreach_"
@@ -41,7 +41,7 @@ def looping(packet: str) -> Lowering | None:
     def loop(first: Tensor, columns: list[list[Any]], keywords: dict[str, Any]) -> list[Any]:
         return [seen_by(REPRODUCIBLE, plain, *row, **keywords) for row in zip(*columns, strict=True)]
 
-    def lowering(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def lowering(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         if name.startswith("addc") and isinstance(args[-1], Tensor):  # one number for each tensor
             args = (*args[:-1], args[-1].tolist())
         count, *others = {len(each) for each in args if isinstance(each, list)}

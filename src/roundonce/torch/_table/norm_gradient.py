@@ -10,6 +10,7 @@ from torch import Tensor
 from roundonce._arrays.torch_private import current_node
 from roundonce._ops.base.running import run
 from roundonce._ops.layers.norms import NormGrad
+from roundonce.torch._dispatcher import Proceed
 from roundonce.torch._table.entries import Entry, Summing, overloads
 from roundonce.torch._table.operands import NARROW, Sizes, Type
 from roundonce.torch._table.widened import in_type, widened
@@ -18,7 +19,7 @@ _FORWARD, _BACKWARD = "aten::native_layer_norm", "aten::native_layer_norm_backwa
 _EPS_KEY = "roundonce.eps"
 
 
-def _noting_eps(proceed: Callable[..., Any], *args: Any) -> Any:
+def _noting_eps(proceed: Proceed, *args: Any) -> Any:
     """The backward kernel is given only the mean and the scale, and those rounded to 16 bits."""
     results = proceed(*args)
     if results[0].grad_fn is not None:

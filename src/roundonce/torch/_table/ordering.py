@@ -14,6 +14,7 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._core.arguments import as_axis
 from roundonce._modes.lowering import UncoveredError
+from roundonce.torch._dispatcher import Proceed
 from roundonce.torch._table.entries import kernels
 from roundonce.torch._table.operands import FLOATS, NARROW, at_least_float32, fused
 
@@ -27,7 +28,7 @@ EXTREMES = (
 )
 
 
-def with_plus_zeros(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def with_plus_zeros(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     results = proceed(*args, **keywords)
     for each in results if isinstance(results, tuple) else [results]:
         if each.dtype in FLOATS and each.layout is torch.strided:
@@ -35,7 +36,7 @@ def with_plus_zeros(proceed: Callable[..., Any], /, *args: Any, **keywords: Any)
     return results
 
 
-def _reading_sign(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def _reading_sign(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     """The last argument gives a sign. That of a computed NaN is the processor's choice."""
     *others, signs = args
     if not isinstance(signs, Tensor):

@@ -1,7 +1,6 @@
 """Max pooling and its inverse. PyTorch's kernels take a window's first largest element, or its last NaN."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._modes.lowering import Lowering, require
 from roundonce._ops.windows import channels_last_order
+from roundonce.torch._dispatcher import Proceed
 from roundonce.torch._table.entries import kernels, whole
 from roundonce.torch._table.operands import Sizes, at_least_float32, float_name
 from roundonce.torch._table.routing import composed
@@ -20,9 +20,7 @@ def _pooling(rank: int) -> Lowering:
     """CUDA's channels-last kernel gives index 0 for a window of -inf, wherever that lies."""
     pool = getattr(torch.ops.aten, f"max_pool{rank}d_with_indices")
 
-    def lowering(
-        proceed: Callable[..., Any], /, x: Tensor, *options: Any, **outs: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def lowering(proceed: Proceed, /, x: Tensor, *options: Any, **outs: Tensor) -> tuple[Tensor, Tensor]:
         values, indices = proceed(x, *options, **outs)
         if values.is_floating_point() and values.numel() and not x.is_meta:
             _, firsts = pool(x.new_zeros(1, *x.shape[-rank:]), *options)

@@ -19,7 +19,7 @@ from roundonce._arrays.torch_private import tree_leaves
 from roundonce._modes.lowering import DECLINED, Lowering, UncoveredError, parameters
 from roundonce.errors import UnsupportedError
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import REPRODUCIBLE, Override, seen_by
+from roundonce.torch._dispatcher import REPRODUCIBLE, Override, Proceed, seen_by
 from roundonce.torch._table.casts import converted, is_open
 
 # Answers a call that a lowering has declined, given the reason, PyTorch's kernel and the arguments.
@@ -54,7 +54,7 @@ def functional(lowering: Lowering, args: tuple[Any, ...], keywords: Mapping[str,
 
 
 def over_stock(
-    results: Callable[..., Any], proceed: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]
+    results: Callable[..., Any], proceed: Proceed, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     """Let PyTorch check the call and lay out its results, and then write ours over them."""
     try:
@@ -86,7 +86,7 @@ def routed(name: str, lowering: Lowering, otherwise: Otherwise) -> Override:
     out_names = [] if is_in_place else [each for _, each in written if not each.startswith("running_")]
     takes_out, takes_like = is_in_place and "out" in names, bool(out_names) and "like" in names
 
-    def around_stock(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def around_stock(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         try:
             return lowering(proceed, *args, **keywords)
         except UncoveredError as error:
@@ -111,7 +111,7 @@ def routed(name: str, lowering: Lowering, otherwise: Otherwise) -> Override:
             return None if results is None else _deliver(results, outs[0], False)
         return tuple([_deliver(result, out, False) for result, out in zip(results, outs, strict=True)])
 
-    def override(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def override(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         try:
             result = answer(args, keywords)
         except DECLINED as error:

@@ -11,6 +11,7 @@ from torch import Tensor
 import roundonce as ro
 from roundonce._arrays.torch_private import INDEX_PUT_KERNEL
 from roundonce._modes.lowering import Lowering, require
+from roundonce.torch._dispatcher import Proceed
 from roundonce.torch._table.entries import Entry, Summing, Table, overloads, sums
 from roundonce.torch._table.operands import INDICES, INTEGERS, Type, at_least_float32, float_name
 from roundonce.torch._table.ordering import overwrite, with_plus_zeros
@@ -280,7 +281,7 @@ def _reducing(
         found = product and functional(product, args, keywords)
         return summing.results(args, keywords) if found is None else found
 
-    def kernel(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def kernel(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         return over_stock(results, partial(with_plus_zeros, proceed), args, keywords)
 
     return overloads(names, Entry(kernel, product, summing))

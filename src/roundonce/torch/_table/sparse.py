@@ -1,6 +1,5 @@
 """Kernels that sum a sparse tensor's entries: its duplicates, and its products with dense matrices."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ import roundonce as ro
 from roundonce._arrays.torch_private import sparse_parts
 from roundonce._modes.lowering import Lowering, require
 from roundonce._ops.scaled import single
-from roundonce.torch._dispatcher import has_memory
+from roundonce.torch._dispatcher import Proceed, has_memory
 from roundonce.torch._table import scatters
 from roundonce.torch._table.entries import Entry, Summing, Table, overloads
 from roundonce.torch._table.operands import FLOATS, Type, coalesced_of, float_name
@@ -114,7 +113,7 @@ def _product(add: Tensor | None, a: Tensor, b: Tensor, beta: Any, alpha: Any, to
 
 
 def _coalescing(name: str, lowering: Lowering) -> Table:
-    def kernel(proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    def kernel(proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
         ours = lowering(*args, **keywords)
         return proceed(*args, **keywords) if ours is None else ours
 

@@ -18,7 +18,7 @@ from roundonce._dispatch.settings import applying, current_settings
 from roundonce._modes.lowering import DECLINED
 from roundonce._ops.base.running import run
 from roundonce._ops.stepwise import WHOLE_POWER, Stepwise, StepwiseGrad, arrays_read, numbers_for, rules_for
-from roundonce.torch._dispatcher import has_memory, is_observed, unseen
+from roundonce.torch._dispatcher import Proceed, has_memory, is_observed, unseen
 from roundonce.torch._table import elementary
 from roundonce.torch._table.entries import Entry
 from roundonce.torch._table.operands import NARROW, Operand, as_arrays
@@ -126,7 +126,7 @@ def _in_float64(formula: str, *args: Any) -> Tensor | None:
     return elementary.formula("pow" if args[1:] else formula, torch.float64, args)
 
 
-def _lowering(formula: str, proceed: Callable[..., Any], /, *args: Any) -> Any:
+def _lowering(formula: str, proceed: Proceed, /, *args: Any) -> Any:
     if (dtype := _plain_type(args)) is None and _is_wide(args):
         with contextlib.suppress(*DECLINED):
             if (result := _in_float64(formula, *args)) is not None:

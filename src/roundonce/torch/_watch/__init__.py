@@ -1,7 +1,7 @@
 """`watch`: measuring every kernel that does arithmetic on floats."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from roundonce._core.shared import Shared
 from roundonce._modes.patch import Coverage
 from roundonce._modes.watch import skip
 from roundonce.torch import _operators, _origins
-from roundonce.torch._dispatcher import WATCH, Override, overriding, overriding_everywhere
+from roundonce.torch._dispatcher import WATCH, Override, Proceed, overriding, overriding_everywhere
 from roundonce.torch._table import SPELLINGS, SUMS, norm_gradient, rounds_nothing
 from roundonce.torch._watch import accumulation, measuring
 from roundonce.torch.report import Report
@@ -21,7 +21,7 @@ from roundonce.torch.report import Report
 _MADE_OF_OTHERS = (*SPELLINGS, "aten::_sparse_addmm", "aten::_sparse_sum.dim")
 
 
-def _kernel(name: str, proceed: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+def _kernel(name: str, proceed: Proceed, /, *args: Any, **keywords: Any) -> Any:
     run = partial(proceed, *args, **keywords)
     if any(isinstance(each, Tensor) and each.is_meta for each in torch_private.tree_leaves((args, keywords))):
         return run()
