@@ -98,7 +98,7 @@ class Embedding(_Lookup, primitives=["gather"]):
 
     def vmap(self, batch: Batch) -> Array:
         if not isinstance(self.weight, Batched):
-            return batch.one_by_one(self)
+            return super().vmap(batch)
         dense = self.replace(sparse=False)  # a sparse gradient could not pass back through a reshape
         shows_own_padding = self.padding_idx is not None and not self.zero_padding
         return batch.one_by_one(dense) if shows_own_padding else _Lookup.vmap(dense, batch)
