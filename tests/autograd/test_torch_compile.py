@@ -117,7 +117,11 @@ def op_calls():
 @pytest.mark.parametrize("name", [rules.name for rules in OPS])
 def test_opcheck(op_calls, name):
     op = getattr(torch.ops.roundonce, name).default
-    tracks = OPERATIONS[name].vjp is not Operation.vjp and name not in ("prefixes_grad", "distances_grad")
+    tracks = OPERATIONS[name].vjp is not Operation.vjp and name not in (
+        "prefixes_grad",
+        "distances_grad",
+        "ctc_loss_grad",
+    )
     args = tree_map_only(
         torch.Tensor, lambda x: x.detach().requires_grad_(tracks and x.is_floating_point()), op_calls[op]
     )

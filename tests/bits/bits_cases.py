@@ -511,6 +511,49 @@ LINEAR_ALGEBRA = {
     "cross": lambda d: torch.linalg.cross(d(9, 3), d(9, 3)),
 }
 
+
+def batch_norm_kernels(d):
+    def call(name, *options):
+        arrays = d.constant(4, 5, 3), d.constant(5), d.constant(5), d.constant(5), d.constant(5).abs()
+        return [
+            each for each in getattr(aten, name)(*arrays, *options, 0.1, 1e-5) if each.is_floating_point()
+        ]
+
+    plain = "_batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional"
+    return [
+        *[call(name) for name in [*plain.split(), "_native_batch_norm_legit_no_training"]],
+        *[call(name, True) for name in ("native_batch_norm", "_native_batch_norm_legit_functional")],
+    ]
+
+
+def batch_norm_backward_kernels(d):
+    grad, x, weight, mean, scale = (
+        *[d.constant(4, 5, 3) for _ in range(2)],
+        *[d.constant(5) for _ in range(3)],
+    )
+    arguments = grad, x, weight, None, None, mean, scale.abs(), True, 1e-5, [True] * 3
+    return aten.native_batch_norm_backward(*arguments), aten.batch_norm_backward(
+        *arguments, x.new_empty(0).byte()
+    )
+
+
+# Kernels that only a call by name reaches, or a graph that was made outside the block.
+KERNELS = {
+    "batch_norm:kernels": batch_norm_kernels,
+    "batch_norm:backward_kernels": batch_norm_backward_kernels,
+    "nll_loss:kernel": lambda d: aten.nll_loss_forward(d(6, 9), d.ids(9, 6), None, 1, 2)[0],
+    "nll_loss:kernel_2d": lambda d: aten.nll_loss2d_forward(d(2, 9, 3, 2), d.ids(9, 2, 3, 2), None, 1, 2)[0],
+    "silu:backward_kernel": lambda d: aten.silu_backward(d.constant(), d.constant()),
+    "unique:consecutive_rows": lambda d: aten.unique_dim_consecutive(
+        d.constant(4, 3).repeat_interleave(2, 0), 0, True, True
+    ),
+    "cholesky:older": lambda d: aten.cholesky(torch.eye(3, dtype=d.dtype) * 2 + 1),
+    "cholesky_inverse": lambda d: torch.cholesky_inverse(dominant(d, 5)),
+    "ormqr": lambda d: torch.ormqr(*torch.geqrf(d.constant(5, 3)), d(5, 2)),
+    "lu_unpack": lambda d: torch.lu_unpack(*torch.linalg.lu_factor_ex(matrices(d, 5, 5))[:2]),
+    "triangular_solve": lambda d: aten.triangular_solve(d(5, 2), dominant(d, 5))[0],
+}
+
 COMPLEX = {
     **each(torch, ["add", "mul", "div", "pow"], lambda f, d: parts(f(complex_of(d), complex_of(d).conj()))),
     **each(torch, ["exp", "log", "sqrt", "sgn", "abs", "angle", "sum"], lambda f, d: parts(f(complex_of(d)))),
@@ -520,7 +563,7 @@ COMPLEX = {
 TORCH = ARITHMETIC | FUNCTIONS | ACTIVATIONS | LOSSES | SUMS | COPIES | PRODUCTS | SPATIAL | NORMS | ORDERING
 TORCH |= {f"{name}:complex": case for name, case in COMPLEX.items()}
 TORCH |= RANDOM | OPTIMISERS
-TORCH |= LINEAR_ALGEBRA
+TORCH |= LINEAR_ALGEBRA | KERNELS
 
 # Those whose names begin with "torch." run under `reproducible`.
 CASES = {

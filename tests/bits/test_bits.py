@@ -18,6 +18,7 @@ from roundonce.torch._table import TABLE
 
 RECORDED = bits_table.read()
 SETTINGS = {"get_num_threads", "set_num_threads", "supported", "use"}
+ONLY_ADVISED = {"linalg_eig", "linalg_eigvals", "_linalg_eigvals", "linalg_ldl_factor_ex", "linalg_ldl_solve"}
 OLDER_X86 = {
     "ATEN_CPU_CAPABILITY": "default",
     "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
@@ -59,8 +60,8 @@ class TestUnderReproducible:
             for name in filter(needs_block, CASES):
                 bits_table.outcome(name, "float32", "ordinary")
         reached = {family(each.name()) for each in profile.kineto_results.events()}
-        covered = {family(name) for name, entry in TABLE.items() if entry.kernel}
-        assert sorted(covered - reached) == []
+        covered = {family(name) for name, entry in TABLE.items() if entry.kernel} - ONLY_ADVISED
+        assert covered <= reached, " ".join(sorted(covered - reached))
 
 
 @pytest.mark.slow

@@ -57,20 +57,25 @@ def _scores(make: CaseGenerator) -> Case:
     )
 
 
+# Triton's interpreter cannot take two arrays that begin at one address and differ in length.
 _FORMS = {
-    "bilinear": (_three_of_four, _bilinear, lambda x, _: ((x[:3].T, x[:1].T, x[None, :3, :1]), None, 3)),
+    "bilinear": (
+        _three_of_four,
+        _bilinear,
+        lambda x, _: ((x[:3].T, x[:1].T.copy(), x[None, :3, :1].copy()), None, 3),
+    ),
     "margins": (
         _scores,
         _margins,
-        lambda x, ids: (x[:3], ids[:3, None], x[:3, :1], x[:3, :1], None, 1.0, False, True, 1),
+        lambda x, ids: (x[:3], ids[:3, None], x[:3, :1].copy(), x[:3, :1].copy(), None, 1.0, False, True, 1),
     ),
     "prefixes": (_lines, _prefixes, lambda x, _: (x[:3], 0, "cumprod")),
     "prefixes_grad": (_lines_grad, _prefixes_grad, lambda x, _: (x[:3], 0, "cumprod", x[:3])),
-    "distances": (_pairs, _distances, lambda x, _: (x[:3].T, x[:3, :1].T, 2.0)),
+    "distances": (_pairs, _distances, lambda x, _: (x[:3].T, x[:3, :1].T.copy(), 2.0)),
     "distances_grad": (
         _pairs_grad,
         _distances_grad,
-        lambda x, _: (x[:3].T, x[:3, :1].T, 2.0, x[:1].T, False),
+        lambda x, _: (x[:3].T, x[:3, :1].T.copy(), 2.0, x[:1].T.copy(), False),
     ),
 }
 RECORDS = [

@@ -51,7 +51,7 @@ _PAIRS = Form(
     _fourier, lambda x, _: (x[:2].T[..., None], 4, 3, True, False, 1.0, x.dtype.name), data=sixteenths
 )
 _SILENCE = Form(_ctc_loss, _blanks, data=sixteenths)
-_SILENCE_GRAD = Form(_ctc_loss_grad, lambda x, ids: (*_blanks(x, ids), x[0]), data=sixteenths)
+_SILENCE_GRAD = Form(_ctc_loss_grad, lambda x, ids: (*_blanks(x, ids), x[0].copy()), data=sixteenths)
 _GRU = Form(_gates, lambda x, _: (np.tile(x[:2], 3), np.tile(x[:2], 3), x[:2], False), data=sixteenths)
 
 RECORDS = [
