@@ -541,6 +541,9 @@ def batch_norm_backward_kernels(d):
 KERNELS = {
     "batch_norm:kernels": batch_norm_kernels,
     "batch_norm:backward_kernels": batch_norm_backward_kernels,
+    "group_norm:forward_kernel": lambda d: aten.native_group_norm(
+        d.constant(2, 4, 9), None, None, 2, 4, 9, 2, 1e-5
+    ),
     "nll_loss:kernel": lambda d: aten.nll_loss_forward(d(6, 9), d.ids(9, 6), None, 1, 2)[0],
     "nll_loss:kernel_2d": lambda d: aten.nll_loss2d_forward(d(2, 9, 3, 2), d.ids(9, 2, 3, 2), None, 1, 2)[0],
     "silu:backward_kernel": lambda d: aten.silu_backward(d.constant(), d.constant()),

@@ -52,7 +52,7 @@ def test_the_benchmark_measures_every_row_and_column(monkeypatch):
         assert (row["float64"] is None) == (row["row"] not in rows.PRODUCT_ROWS)
         assert (row["limit"] is None) == bool(re.match(r"matmul (\d+ rows|attention)", row["row"]))
     assert all(row["ml_dtypes"] >= row["best_peer"] for row in figures["float8_casts"])
-    assert len(report.sheets(figures)) == 9
+    assert len(report.sheets(figures)) == 8
 
 
 @pytest.mark.usefixtures("_no_other_processes")

@@ -9,17 +9,16 @@ from torch import Tensor
 from roundonce._core.dtypes import UINT8
 from roundonce._core.views import View
 from roundonce.torch import _operators
-from roundonce.torch._dispatcher import Override, Proceed
+from roundonce.torch._dispatcher import Override, Proceed, has_memory
 from roundonce.torch._refusing import refuse
 from roundonce.torch._whole import may_take
 
-_STRIDED = torch.strided
 _Span = tuple[int, int]
 
 
 def _is_dense(x: object) -> TypeGuard[Tensor]:
     try:
-        return isinstance(x, Tensor) and x.layout is _STRIDED and not x.is_nested and x.data_ptr() >= 0
+        return isinstance(x, Tensor) and has_memory(x) and x.data_ptr() >= 0
     except RuntimeError:  # a lazy device's tensor has no storage
         return False
 
@@ -63,6 +62,8 @@ def _apart(out: Tensor, span: _Span, is_elementwise: bool, source: Any) -> Any:
 def _is_plainly_apart(out: Any, *others: object) -> bool:
     """A quick test for the usual call in place."""
     try:
+        if out.is_meta:  # a fake tensor warns when it is asked for its address
+            return True
         start = out.data_ptr()
         for each in others:
             if type(each) is list or (
@@ -87,7 +88,7 @@ def reading_first(name: str, override: Override, writes_one_value: bool) -> Over
             return override(proceed, *args, **keywords)
         for place, key in written:
             out = args[place] if place < len(args) else keywords.get(key)
-            if not _is_dense(out) or out.is_meta:
+            if not _is_dense(out):
                 continue
             # An elementwise kernel notices an expanded tensor by itself.
             if not writes_one_value and _overlaps_itself(out) and not (is_elementwise and 0 in out.stride()):
