@@ -12,6 +12,7 @@ from roundonce.testing._data import FLOATS, Array
 from roundonce.testing._generator import CaseGenerator
 
 DRAWS = 120  # of each operation in each type, which meets every mix of its options but the rarest
+_RARER = 10  # a private operation is reached through the others, or by few programs
 _MOST_ELEMENTS = 3000
 
 
@@ -45,5 +46,5 @@ class UsualGenerator(CaseGenerator):
 
 
 def rehearse(record: Record, dtype: str, chosen: Sequence[str]) -> None:
-    for seed in range(DRAWS):
+    for seed in range(DRAWS if record.name == record.counts_as else -(-DRAWS // _RARER)):
         there_and_back(record.draw(UsualGenerator(seed, dtype, chosen)))

@@ -1,5 +1,7 @@
 """A call and then its gradients, by the operator's own rule and so with no framework."""
 
+import contextlib
+
 import numpy as np
 
 from roundonce._autograd import DEFINITIONS
@@ -23,9 +25,12 @@ def there_and_back(case: Case, also_frozen: bool = False) -> None:
     """With `also_frozen`, go back again without the last argument's gradient, and so on."""
     result = case.run()
     operation = resolve(DEFINITIONS[case.function.__name__](*case.args, **case.keywords), None)
-    is_differentiable = type(operation).vjp is not Operation.vjp and operation.result_count == 1
     floats = [name for name, array in operation.named_arrays() if is_float(type_name(array))]
-    if is_differentiable and all(is_float(type_name(each)) for each in (operation.data_array(), result)):
+    if operation.result_count > 1 or not all(
+        is_float(type_name(each)) for each in (operation.data_array(), result)
+    ):
+        return
+    with contextlib.suppress(NotImplementedError):  # it has no gradient
         # A sum's gradient comes back as one number, broadcast, and a transposition's in the other order.
         dense = np.ones(result.shape, result.dtype)
         for grad in (dense, np.broadcast_to(np.ones((), result.dtype), result.shape), dense.copy("F")):
