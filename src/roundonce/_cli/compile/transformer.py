@@ -28,7 +28,7 @@ def _spelt_out_rms_norm(x: Tensor) -> Tensor:
 
 def _rotated(x: Tensor, start: int) -> Tensor:
     half = x.shape[-1] // 2
-    frequencies = 1.0 / 10000 ** (torch.arange(half) / half)
+    frequencies = 1.0 / 10000 ** (torch.arange(half, dtype=torch.float32) / half)
     angles = (torch.arange(start, start + x.shape[-2])[:, None].float() @ frequencies[None]).repeat(1, 2)
     turned = torch.cat([-x[..., half:], x[..., :half]], -1)
     return x * angles.cos().to(x.dtype) + turned * angles.sin().to(x.dtype)

@@ -16,6 +16,7 @@ from roundonce._ops.average_pooling import AvgPool
 from roundonce._ops.base.operation import Framework, Operation
 from roundonce._ops.base.running import run
 from roundonce._ops.convolutions import conv, conv_transpose
+from roundonce.torch import _operators
 from roundonce.torch._dispatcher import REPRODUCIBLE, seen_by
 from roundonce.torch._table.entries import Entry, entries, kernels
 from roundonce.torch._table.operands import Sizes, float_name, replayed
@@ -57,7 +58,7 @@ def _as_stock(result: Tensor) -> Tensor:
 def _recorded_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor | None:
     """What must see PyTorch's own operators, such as a tracer, gets to the two kernels instead."""
     if is_jit_tracing():  # it records only this inner operator, whose last four flags steer cuDNN
-        inner = torch.ops.aten._convolution.default
+        inner = _operators.operator("aten::_convolution")
         return cast(Tensor, seen_by(REPRODUCIBLE, inner, x, weight, bias, *options, False, False, True, True))
     if is_overseen(x, weight, bias) or is_within_transform():
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from roundonce._core import lazy
 from roundonce._modes.lowering import Lowering, UncoveredError, require
 from roundonce._ops.pointwise import pointwise
 from roundonce._ops.reductions import Mean, Sum
@@ -44,10 +45,12 @@ def ours(function: Lowering) -> Lowering:
 def formula(name: str, dtype: torch.dtype, operands: Sequence[Operand], *numbers: float) -> Tensor:
     result = float_name(dtype)  # before any operand is cast
     if any(map(_is_sharded, operands)):
-        from roundonce.torch import _shards  # only a program with DTensors pays for importing them
-
-        return _shards.on_each(lambda *parts: formula(name, dtype, parts, *numbers), operands)
-    found: Tensor = applied(pointwise(name, as_arrays(operands, dtype), result, numbers))
+        shards = lazy.module(
+            "roundonce.torch._shards"
+        )  # only a program with DTensors pays for importing them
+        found: Tensor = shards.on_each(lambda *parts: formula(name, dtype, parts, *numbers), operands)
+    else:
+        found = applied(pointwise(name, as_arrays(operands, dtype), result, numbers))
     return found
 
 
