@@ -54,8 +54,9 @@ test-bounds: .venv/.installed
 test-opinfo: .venv/.installed
 	.venv/bin/python tools/compare_opinfo.py $(ARGS)
 
+# Some of OpInfo's samples come from a set of strings, whose order the hash seed fixes.
 count-architectures count-operators: .venv/.installed
-	HF_HUB_OFFLINE=1 .venv/bin/python tools/$(subst -,_,$@).py $(ARGS)
+	HF_HUB_OFFLINE=1 PYTHONHASHSEED=0 .venv/bin/python tools/$(subst -,_,$@).py $(ARGS)
 
 find-stalls: .venv/.installed
 	.venv/bin/python benchmarks/find_stalls.py $(ARGS)

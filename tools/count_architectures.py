@@ -103,6 +103,15 @@ def build(config):
     return transformers.AutoModel.from_config(copy.deepcopy(config), dtype=torch.float32).eval()
 
 
+def runs_in_stock(config):
+    try:
+        outcome(model := build(config), inputs := inputs_for(model))
+        outcome(model.train(), inputs)
+    except Exception:
+        return False
+    return True
+
+
 def try_architecture(name, checks_values):
     try:
         config = shrink(transformers.AutoConfig.for_model(name))
@@ -110,17 +119,21 @@ def try_architecture(name, checks_values):
             outline = build(config)
         if outline.num_parameters() > MOST_PARAMETERS or len([*outline.modules()]) > MOST_MODULES:
             return None
-        if checks_values:
-            outcome(model := build(config), inputs := inputs_for(model))
-            outcome(model.train(), inputs)
     except Exception:
         return None
-    with reproducible():
-        inputs = inputs_for(model := build(config))
-        spare = copy.deepcopy(model)
-        ours, trained = outcome(model, inputs), outcome(model.train(), inputs)
+    try:  # before stock, whose tables of positions some models would keep for us
+        with reproducible():
+            inputs = inputs_for(model := build(config))
+            spare = copy.deepcopy(model)
+            ours, trained = outcome(model, inputs), outcome(model.train(), inputs)
+    except Exception:
+        if runs_in_stock(config):
+            raise
+        return None
     if not checks_values:
         return ours + trained, None
+    if not runs_in_stock(config):
+        return None
     with WithOurChoices():
         stock, exact = outcome(copy.deepcopy(spare), inputs), None
         with contextlib.suppress(Exception):  # not every model runs in float64
