@@ -34,7 +34,8 @@ def compute_indices_on_the_host():
 
     def locate_twice(plan):
         keys = locate(plan)
-        keys.rows.owner[:] = torch.from_numpy(reference.locate(plan).rows.owner)
+        # Pivots follow from floats, which stay unwritten, and so may be out of range.
+        keys.rows.owner[:] = torch.from_numpy(reference.locate(plan._replace(check=False)).rows.owner)
         return keys
 
     def convert_twice(plan):
